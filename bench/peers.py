@@ -3,7 +3,8 @@
 
     peers.py xla|torch|torch-max [NAME|GROUP ...] [--dump DIR]
 
-With no name it runs the 28 workloads; the group `products` is further plain products.
+With no name it runs the 28 workloads; the group `products` is further plain products,
+and `further` is the programs of further.py, which only XLA runs.
 `device_us` is the time for one call during which any kernel or copy ran: the length
 of the union of their CUPTI intervals, over 20 warm calls with a wait after each.
 So overlap counts once, and launch gaps are left out, which favours the peer.
@@ -30,6 +31,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from further import FURTHER
 from workloads import PRODUCTS, WORKLOADS, Workload
 
 CALLS = 20
@@ -104,8 +106,8 @@ def main() -> None:
         torch.compile(lambda x: x + 1)(torch.ones(8, device="cuda"))  # start-up is not compile time
     else:
         jax.block_until_ready(jax.jit(lambda x: x + 1)(jnp.ones(8)))
-    for name, w in (WORKLOADS | PRODUCTS).items():
-        if not {name, w.group} & set(options.only or WORKLOADS):
+    for name, w in (WORKLOADS | PRODUCTS | FURTHER).items():
+        if not {name, w.group} & set(options.only or WORKLOADS) or (options.peer != "xla" and not w.torch):
             continue
         inputs = [random_input(*arg) for arg in w.args(*w.big)]
         torch.cuda.synchronize()

@@ -36,7 +36,7 @@ class Workload:
     big: tuple[int, ...]
     small: tuple[int, ...]
     jax: Callable[..., object]
-    torch: Callable[..., object]
+    torch: Callable[..., object] | None
     flops: Callable[..., int] = lambda *sizes: 0  # tensor-core work that no schedule avoids
     moved: Callable[..., int] | None = None  # least bytes moved, where not inputs + outputs
 

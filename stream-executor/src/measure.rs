@@ -14,7 +14,8 @@ pub struct Measurement {
     pub wall_us: f64,
     /// What gave `device_us`.
     pub timer: Timer,
-    /// Each kernel's own time, in the order of first use. Empty unless the timer is CUPTI.
+    /// Each kernel's own time, in the order of first use. Empty unless the timer is CUPTI. These are from runs in which
+    /// no steps overlap, so their sum may exceed `device_us`.
     pub operations: Vec<OperationTime>,
 }
 

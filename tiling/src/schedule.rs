@@ -113,6 +113,10 @@ pub struct Schedule {
     /// How the one part's tile is gone through, if there is no such product.
     #[serde(default, skip_serializing_if = "Traversal::is_plain")]
     pub traversal: Traversal,
+    /// Lets only this share of the blocks that fit onto an SM at a time. Memory serves a stream of reads and writes a
+    /// little faster with fewer of them waiting. The cost model does not know by how much, so only tuning sets it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub occupancy_percent: Option<u8>,
 }
 
 /// How the [`Products`](crate::graph::Products) of a part are multiplied. Every other axis has a tile of 1.
@@ -190,7 +194,7 @@ impl ProductSchedule {
 impl Schedule {
     /// A schedule that has not been checked yet.
     pub fn new(tiles: Vec<Tile>, num_warps: u32) -> Self {
-        Self { tiles, num_warps, product: None, traversal: Traversal::default() }
+        Self { tiles, num_warps, product: None, traversal: Traversal::default(), occupancy_percent: None }
     }
 
     /// The size of the grid.
@@ -256,6 +260,7 @@ impl Schedule {
                 write!(f, "[{}], ", part.indexer().all_axes().iter().map(describe).collect::<Vec<_>>().join(", "))?;
             }
             write!(f, "{} warp{}{}", self.num_warps, if self.num_warps == 1 { "" } else { "s" }, self.traversal)?;
+            self.occupancy_percent.iter().try_for_each(|percent| write!(f, ", at {percent}% occupancy"))?;
             let (Some(product), [tile]) = (&self.product, &self.tiles[..]) else { return Ok(()) };
             let [rows, columns, depth] = [product.rows, product.columns, product.depth].map(|axis| tile.size(axis));
             write!(f, ", {rows}x{columns}x{depth} products in {} stages", product.stages)?;

@@ -94,7 +94,9 @@ pub fn compile_triton_to_llvm(
     lowering.grid_size = Some((fusion.blocks() / traversal.cluster).max(1));
     lowering.libdevice.clone_from(&options.libdevice);
     (lowering.emit_code, lowering.allows_tma) = (options.emit_kernel, fusion.allows_tma);
-    Ok(lowering::lower(module, fusion.device, &lowering)?)
+    let mut kernel = lowering::lower(module, fusion.device, &lowering)?;
+    kernel.occupancy_percent = fusion.schedule().occupancy_percent;
+    Ok(kernel)
 }
 
 /// [`create_triton_module`], then [`compile_triton_to_llvm`].

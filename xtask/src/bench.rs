@@ -15,11 +15,13 @@ use crate::pack;
 use crate::shell::Run;
 use crate::table::{self, PeerTime, Row, Timing};
 
-/// This group is timed only when it is asked for, and has a folder of its own.
 const PRODUCTS: &str = "products";
+const FURTHER: &str = "further";
+/// These groups are timed only when they are asked for, and have folders of their own.
+const EXTRAS: [&str; 2] = [PRODUCTS, FURTHER];
 
-/// The groups of `bench/workloads.py`, which only a Python with JAX could read.
-const GROUPS: [(&str, &str); 4] = [
+/// The groups of `bench/workloads.py` and `bench/further.py`, which only a Python with JAX could read.
+const GROUPS: [(&str, &str); 5] = [
     (
         "memory",
         "bias_gelu swiglu adamw softmax softmax_odd softmax_vocab add_rmsnorm layernorm layernorm_bwd cross_entropy \
@@ -28,12 +30,17 @@ const GROUPS: [(&str, &str); 4] = [
     ("matmul", "gemm gemm_bias_gelu gated_mlp int8_weight_gemm attention"),
     ("model", "gpt_block scanned_layers decode_attention mlp_train_step"),
     (PRODUCTS, "gemm_8192 gemm_nt gemm_tn gemm_tt"),
+    (
+        FURTHER,
+        "llama_layer gemma_attention bert_layer swin_block t5_decode qwen_loss mamba_mixer convnext_block dlrm \
+         adafactor",
+    ),
 ];
 
 /// The options of `bench`.
 #[derive(clap::Args)]
 pub struct Options {
-    /// Workloads, or the groups memory, matmul, model and products. The default is the first three groups.
+    /// Workloads, or the groups memory, matmul, model, products and further. The default is the first three groups.
     #[arg(value_name = "NAME|GROUP")]
     only: Vec<String>,
     /// Whom to time beside hlofuse.
@@ -118,12 +125,15 @@ fn select(only: &[String]) -> Result<Vec<Row>> {
         let known = GROUPS.map(|(group, names)| format!("\n  {group}: {names}")).concat();
         ensure!(all().any(|row| names(word, &row)), "`{word}` is no workload or group. They are:{known}");
     }
-    let is_default = |row: &Row| only.is_empty() && row.group != PRODUCTS;
+    let is_default = |row: &Row| only.is_empty() && !EXTRAS.contains(&row.group);
     Ok(all().filter(|row| is_default(row) || only.iter().any(|word| names(word, row))).collect())
 }
 
 fn module_path(bench: &Path, row: &Row) -> PathBuf {
-    bench.join("hlo").join(if row.group == PRODUCTS { PRODUCTS } else { "big" }).join(format!("{}.hlo", row.name))
+    bench
+        .join("hlo")
+        .join(if EXTRAS.contains(&row.group) { row.group } else { "big" })
+        .join(format!("{}.hlo", row.name))
 }
 
 /// One line of `peers.py`.
@@ -174,7 +184,7 @@ mod tests {
     #[test]
     fn the_groups_match_the_script_and_the_modules() {
         let bench = cargo::root().join("bench");
-        let script = fs::read_to_string(bench.join("workloads.py")).unwrap();
+        let script = ["workloads.py", "further.py"].map(|file| fs::read_to_string(bench.join(file)).unwrap()).concat();
         let rows = selected(&GROUPS.map(|(group, _)| group)).unwrap();
         assert_eq!(rows.len(), script.matches("\": Workload(").count() + script.matches("\": product(").count());
         for row in rows {

@@ -13,6 +13,8 @@ use crate::{BackendError, CodegenBackend, Config, Task};
 const SPREAD: usize = 4;
 /// The model is not so wrong that a schedule predicted to take this many times the best could win.
 const HOPELESS: f64 = 2.0;
+/// How the memory's queues are relieved: the rank of a schedule, and its occupancy in percent.
+const THINNED: [(usize, u8); 3] = [(0, 75), (0, 65), (1, 65)];
 /// The most configs that [`Search::EveryOutputTile`] lists.
 const MAX_OUTPUT_TILES: usize = 1 << 16;
 
@@ -30,7 +32,8 @@ pub struct BlockLevelEmitter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Search {
-    /// Up to this many of the cost model's schedules. For a product, also the best with other pipelines.
+    /// Up to this many of the cost model's schedules. For a product, also the best with other pipelines, and for a
+    /// kernel that streams through memory, the best at lower occupancies.
     Ranked(usize),
     /// XLA's: every power-of-two tile of the one output, on one warp, whether it can work or not.
     EveryOutputTile,
@@ -125,6 +128,13 @@ fn ranked(task: &Task, tiled: &TiledComputation, count: usize) -> Result<Vec<Con
     let mut schedules = IndexSet::from([best.schedule.clone()]);
     schedules.extend(next.filter(|it| it.estimate.time_us <= HOPELESS * best.estimate.time_us).map(|it| it.schedule));
     schedules.truncate(count);
+    if count > 1 && best.schedule.product.is_none() && best.estimate.memory_bytes > 2.0 * device.l2_bytes as f64 {
+        schedules.extend(THINNED.map(|(rank, percent)| {
+            let mut thinned = schedules[rank.min(schedules.len() - 1)].clone();
+            thinned.occupancy_percent = Some(percent);
+            thinned
+        }));
+    }
     let mut without_tma = None;
     if count > 1 && best.schedule.product.is_some() {
         schedules.extend(other_pipelines(&best.schedule));

@@ -113,6 +113,8 @@ fn the_ranked_search_varies_every_setting() {
     }
     let rows = ranked(&two_outputs());
     assert!(varies(&rows, |it| it.schedule.tiles.clone()) && varies(&rows, |it| it.schedule.num_warps));
+    assert!(varies(&ranked(&negation("f32[8192,8192]", "")), |it| it.schedule.occupancy_percent));
+    assert!(!varies(&ranked(&negation("f32[512,512]", "")), |it| it.schedule.occupancy_percent));
     let products = ranked(&product());
     assert!(varies(&products, |it| it.schedule.product.unwrap().stages));
     assert!(varies(&products, |it| it.schedule.product.unwrap().cluster));

@@ -55,6 +55,7 @@ fn each_limit_of_a_module_is_named() {
 fn a_run_that_is_too_large_says_what_it_needs() {
     for device in ["host", "evaluator"] {
         negation("1048576,1048576").refuses(&format!("run m.hlo --device {device}"), "need 8.0 TiB");
+        negation("32768,16384").refuses(&format!("run m.hlo --device {device}"), "need 4.0 GiB");
     }
     let warning = "warning: the program needs 8.0 TiB of device memory";
     negation("1048576,1048576").expect("compile m.hlo --emit program -o saved", 0, &[warning]);

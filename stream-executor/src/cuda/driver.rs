@@ -10,6 +10,7 @@ use crate::{ComputeCapability, CudaUnavailable, DeviceDescription, Error, Platfo
 
 /// cudarc panics when it calls a function that the driver lacks. CUDA 12.0 has all that are used here.
 const OLDEST_DRIVER: c_int = 12_000;
+const FIRST_WITH_PROGRAMMATIC_EDGES: c_int = 12_030;
 
 /// Allocating, freeing, loading and tracing may wait for the whole context, which would spoil a graph capture on
 /// another thread. A capture holds this for writing, and those calls for reading.
@@ -55,6 +56,13 @@ pub(crate) fn driver_version() -> Result<String, CudaUnavailable> {
     status.result().map_err(|error| CudaUnavailable::DriverFailed(explain(error)))?;
     let version = format!("{}.{}", number / 1000, number % 1000 / 10);
     if number < OLDEST_DRIVER { Err(CudaUnavailable::OldDriver { version }) } else { Ok(version) }
+}
+
+/// Whether a graph can start a kernel before the one that it follows has ended. The driver must be loaded.
+pub(super) fn has_programmatic_edges() -> bool {
+    let mut number = 0;
+    // SAFETY: the pointer is valid.
+    unsafe { sys::cuDriverGetVersion(&mut number) }.result().is_ok() && number >= FIRST_WITH_PROGRAMMATIC_EDGES
 }
 
 /// Starts the driver and counts its GPUs.

@@ -4,13 +4,28 @@ use std::ffi::{CString, c_void};
 use std::ptr;
 
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option as JitOption};
+use cudarc::driver::sys::{
+    self, CUfunction_attribute as Attribute, CUjit_option as JitOption, CUlaunchAttributeID as Id,
+    CUlaunchAttributeValue as Value,
+};
 
 use super::driver::{Context, During, Owned, explain, outside_captures};
 use crate::program::Kernel;
 use crate::{DeviceDescription, Error, KernelResources};
 
 const LOG_BYTES: usize = 1 << 14;
+/// Blocks are kept off an SM by claiming shared memory. Every GPU can set just this much aside, and the rest stays cache.
+const RATIONED_BYTES: u32 = 100 << 10;
+/// What the driver adds to each block's shared memory.
+const RESERVED_BYTES: u32 = 1 << 10;
+
+/// When a kernel's blocks may start.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Start {
+    AfterOthers,
+    /// As soon as the kernel before it allows. Only for a kernel that waits for that one by itself.
+    Early,
+}
 
 /// A kernel that is ready to launch.
 pub(super) struct Function {
@@ -37,35 +52,50 @@ impl Function {
         // SAFETY: the module is loaded. The driver may put off loading the function's code until this call.
         let handle = outside_captures(|| unsafe { result::module::get_function(module.get(), entry) })
             .map_err(|error| refused(explain(error)))?;
-        let function = Self { kernel: kernel.clone(), handle, _module: module };
+        let mut function = Self { kernel: kernel.clone(), handle, _module: module };
         let resources = function.configure(device).during(format_args!("configure kernel `{}`", kernel.entry))?;
         Ok((function, resources))
     }
 
     /// Opts in to what the kernel needs beyond the defaults, and reads what it uses.
-    fn configure(&self, device: &DeviceDescription) -> Result<KernelResources, DriverError> {
-        let kernel = &self.kernel;
+    fn configure(&mut self, device: &DeviceDescription) -> Result<KernelResources, DriverError> {
+        let (kernel, handle) = (&mut self.kernel, self.handle);
         // SAFETY: the function's module is loaded.
-        let get = |attribute| unsafe { result::function::get_function_attribute(self.handle, attribute) };
+        let get = |attribute| unsafe { result::function::get_function_attribute(handle, attribute) };
         // SAFETY: as above.
-        let set = |attribute, value| unsafe { result::function::set_function_attribute(self.handle, attribute, value) };
-        let (threads, shared_bytes) = (kernel.threads_per_block as i32, kernel.shared_bytes as i32);
-        if shared_bytes > get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)? {
-            set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)?;
-        }
+        let set = |attribute, value| unsafe { result::function::set_function_attribute(handle, attribute, value) };
+        let threads = kernel.threads_per_block as i32;
+        let blocks_that_fit = |shared_bytes: u32| {
+            if shared_bytes as i32 > get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)? {
+                set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32)?;
+            }
+            // SAFETY: as above.
+            unsafe { result::occupancy::max_active_block_per_multiprocessor(handle, threads, shared_bytes as usize) }
+                .map(|blocks| blocks as u32)
+        };
         if kernel.cluster_size > device.max_cluster_size {
             set(Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
         }
-        // SAFETY: as above.
-        let blocks_per_sm = unsafe {
-            result::occupancy::max_active_block_per_multiprocessor(self.handle, threads, shared_bytes as usize)
-        };
+        let mut blocks_per_sm = blocks_that_fit(kernel.shared_bytes)?;
+        if let Some(percent) = kernel.occupancy_percent {
+            let wanted = (blocks_per_sm * u32::from(percent) / 100).max(1);
+            let ration = (RATIONED_BYTES / wanted / 128 * 128).saturating_sub(RESERVED_BYTES);
+            if ration >= kernel.shared_bytes {
+                let carve_out = RATIONED_BYTES * 100 / device.shared_bytes_per_sm;
+                set(Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carve_out as i32)?;
+                (kernel.shared_bytes, blocks_per_sm) = (ration, blocks_that_fit(ration)?);
+            }
+        }
         Ok(KernelResources {
             entry: kernel.entry.clone(),
             registers: get(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)? as u32,
             spill_bytes: get(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as u32,
-            blocks_per_sm: blocks_per_sm? as u32,
+            blocks_per_sm,
         })
+    }
+
+    pub(super) fn starts_early(&self) -> bool {
+        self.kernel.starts_early
     }
 
     /// Queues a launch that starts only with all its blocks resident.
@@ -105,18 +135,21 @@ impl Function {
     pub(super) unsafe fn launch(
         &self,
         stream: sys::CUstream,
+        start: Start,
         grid: u32,
         addresses: &[sys::CUdeviceptr],
         maps: &[sys::CUtensorMap],
     ) -> Result<(), DriverError> {
-        let mut cluster = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
-        };
-        cluster.value.clusterDim =
-            sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: self.kernel.cluster_size, y: 1, z: 1 };
-        let has_cluster = self.kernel.cluster_size > 1;
+        let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let mut attributes = Vec::new();
+        if self.kernel.cluster_size > 1 {
+            let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: self.kernel.cluster_size, y: 1, z: 1 };
+            attributes.push(attribute(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, Value { clusterDim: size }));
+        }
+        if start == Start::Early {
+            let allowed = Value { programmaticStreamSerializationAllowed: 1 };
+            attributes.push(attribute(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, allowed));
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: grid,
             gridDimY: 1,
@@ -126,8 +159,8 @@ impl Function {
             blockDimZ: 1,
             sharedMemBytes: self.kernel.shared_bytes,
             hStream: stream,
-            attrs: if has_cluster { &raw mut cluster } else { ptr::null_mut() },
-            numAttrs: has_cluster.into(),
+            attrs: if attributes.is_empty() { ptr::null_mut() } else { attributes.as_mut_ptr() },
+            numAttrs: attributes.len() as u32,
         };
         let addresses = addresses.iter().map(|address| ptr::from_ref(address).cast_mut().cast());
         let maps = maps.iter().map(|map| ptr::from_ref(map).cast_mut().cast());

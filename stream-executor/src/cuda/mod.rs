@@ -4,6 +4,7 @@
 //! cluster launches.
 
 mod apart;
+mod branches;
 mod combine;
 mod communicator;
 mod cublaslt;
@@ -33,12 +34,14 @@ pub(crate) use nccl::location as nccl_location;
 
 use crate::backend::{Backend, POISON, Session};
 use crate::program::{
-    ALLOCATION_ALIGNMENT, BufferSlice, CudaModule, CustomCall, FillPattern, Gemm, KernelId, Launch, Thunk,
+    ALLOCATION_ALIGNMENT, BufferSlice, CudaModule, CustomCall, FillPattern, Gemm, KernelId, Launch, LaunchArgument,
+    Thunk,
 };
 use crate::{DeviceDescription, Error, Handlers, KernelResources, Measurement, Program};
 use driver::{During, Owned, outside_captures};
 use function::Function;
 use gemm::Products;
+use graph::{Recording, Step};
 use tensor_map::EncodedMaps;
 
 /// Which ranks a GPU has.
@@ -56,6 +59,10 @@ pub(crate) struct Loaded {
     context: Context,
     /// The whole run, unless the host has to steer it. It comes first so as to be dropped before what it refers to.
     graph: Option<Owned<sys::CUgraphExec>>,
+    /// While a graph is being recorded.
+    recording: Option<Recording>,
+    /// Whether steps of the graph may run at the same time.
+    has_overlap: bool,
     company: Company,
     sm_count: u32,
     stream: Owned<sys::CUstream>,
@@ -130,6 +137,8 @@ impl Loaded {
         let mut loaded = Self {
             context,
             graph: None,
+            recording: None,
+            has_overlap: false,
             company: Company::Alone,
             sm_count: device.sm_count,
             stream,
@@ -179,9 +188,11 @@ impl Loaded {
         let blocks = launch.grid.min(resident / count).max(1);
         let addresses = launch.arguments.iter().map(|argument| self.address(argument.slice()));
         let arguments: Vec<u64> = addresses.chain([ranks.start.into(), blocks.into()]).chain(last).collect();
-        // SAFETY: the stream is live, and the program promises that these are the kernel's arguments.
-        unsafe { self.functions[kernel].launch_resident(self.stream.get(), count * blocks, &arguments) }
-            .during(format_args!("launch `{name}`"))
+        self.in_its_place(Step::Exclusive, |this, _| {
+            // SAFETY: the stream is live, and the program promises that these are the kernel's arguments.
+            unsafe { this.functions[kernel].launch_resident(this.stream.get(), count * blocks, &arguments) }
+                .during(format_args!("launch `{name}`"))
+        })
     }
 
     fn wait(&self) -> Result<(), Error> {
@@ -288,40 +299,49 @@ impl Backend for Loaded {
             log.push(launch.kernel);
         }
         let addresses: Vec<_> = launch.arguments.iter().map(|argument| self.address(argument.slice())).collect();
-        let maps = self.tensor_maps.get(launch).map_or(&[][..], Vec::as_slice);
-        // SAFETY: the stream is live, and the program promises that these are the kernel's arguments.
-        unsafe { self.functions[launch.kernel.0 as usize].launch(self.stream.get(), launch.grid, &addresses, maps) }
-            .during(format_args!("launch `{name}`"))
+        let kernel = launch.kernel.0 as usize;
+        let step = Step::Launch { arguments: &launch.arguments, starts_early: self.functions[kernel].starts_early() };
+        self.in_its_place(step, |this, start| {
+            let maps = this.tensor_maps.get(launch).map_or(&[][..], Vec::as_slice);
+            // SAFETY: the stream is live, and the program promises that these are the kernel's arguments.
+            unsafe { this.functions[kernel].launch(this.stream.get(), start, launch.grid, &addresses, maps) }
+                .during(format_args!("launch `{name}`"))
+        })
     }
 
     fn copy(&mut self, source: BufferSlice, destination: BufferSlice) -> Result<(), Error> {
-        let (to, from) = (self.address(destination), self.address(source));
-        // SAFETY: the slices are verified: in bounds, disjoint and of one size.
-        unsafe { result::memcpy_dtod_async(to, from, source.size as usize, self.stream.get()) }
-            .during(format_args!("copy {source} to {destination}"))
+        let (to, from, stream) = (self.address(destination), self.address(source), self.stream.get());
+        let step = Step::Transfer(&[LaunchArgument::ReadOnly(source), LaunchArgument::Written(destination)]);
+        self.in_its_place(step, |_, _| {
+            // SAFETY: the slices are verified: in bounds, disjoint and of one size.
+            unsafe { result::memcpy_dtod_async(to, from, source.size as usize, stream) }
+                .during(format_args!("copy {source} to {destination}"))
+        })
     }
 
     fn fill(&mut self, destination: BufferSlice, pattern: FillPattern) -> Result<(), Error> {
         let (to, bytes, stream) = (self.address(destination), destination.size as usize, self.stream.get());
-        // SAFETY: the slice is verified: in bounds, and made of aligned words of the pattern's size.
-        let status = unsafe {
-            match pattern {
-                FillPattern::U8(value) => sys::cuMemsetD8Async(to, value, bytes, stream),
-                FillPattern::U16(value) => sys::cuMemsetD16Async(to, value, bytes / 2, stream),
-                FillPattern::U32(value) => sys::cuMemsetD32Async(to, value, bytes / 4, stream),
-            }
-        };
-        status.result().during(format_args!("fill {destination}"))
+        self.in_its_place(Step::Transfer(&[LaunchArgument::Written(destination)]), |_, _| {
+            // SAFETY: the slice is verified: in bounds, and made of aligned words of the pattern's size.
+            let status = unsafe {
+                match pattern {
+                    FillPattern::U8(value) => sys::cuMemsetD8Async(to, value, bytes, stream),
+                    FillPattern::U16(value) => sys::cuMemsetD16Async(to, value, bytes / 2, stream),
+                    FillPattern::U32(value) => sys::cuMemsetD32Async(to, value, bytes / 4, stream),
+                }
+            };
+            status.result().during(format_args!("fill {destination}"))
+        })
     }
 
     fn gemm(&mut self, name: &str, gemm: &Gemm) -> Result<(), Error> {
         self.has_foreign_kernels = true;
-        self.queue_product(name, gemm)
+        self.in_its_place(Step::Exclusive, |this, _| this.queue_product(name, gemm))
     }
 
     fn custom_call(&mut self, name: &str, call: &CustomCall) -> Result<(), Error> {
         self.has_foreign_kernels = true;
-        self.handlers.clone().call(name, call, self)
+        self.in_its_place(Step::Exclusive, |this, _| this.handlers.clone().call(name, call, this))
     }
 
     fn stream(&self) -> Option<*mut c_void> {

@@ -1,6 +1,6 @@
 //! Ranks that share a GPU. They have one stream and one graph, and each rank's memory follows the one before.
 //!
-//! Between two meetings the ranks' kernels run one after another. A joint launch is a single grid that holds them all,
+//! Between two meetings the ranks' kernels are independent steps. A joint launch is a single grid that holds them all,
 //! since separate kernels that wait for each other need not both be resident.
 
 use std::collections::HashMap;
@@ -8,6 +8,7 @@ use std::collections::hash_map::Entry;
 
 use super::driver::{Context, During};
 use super::function::Function;
+use super::graph::Step;
 use super::{Company, Loaded, combine};
 use crate::backend::{Backend, Session};
 use crate::program::{
@@ -121,13 +122,21 @@ impl Loaded {
         Ok(())
     }
 
-    fn combine(&self, reduction: Reduction, sources: &[BufferSlice], destination: BufferSlice) -> Result<(), Error> {
+    fn combine(
+        &mut self,
+        reduction: Reduction,
+        sources: &[BufferSlice],
+        destination: BufferSlice,
+    ) -> Result<(), Error> {
         let count = destination.size / reduction.element_bytes();
         let addresses = sources.iter().map(|&source| self.device_address(source));
         let arguments: Vec<u64> = [self.device_address(destination), count].into_iter().chain(addresses).collect();
-        let (function, grid) =
-            (&self.sharing().combiners[&(reduction, sources.len())], count.div_ceil(combine::THREADS.into()));
-        // SAFETY: the stream is live, the kernel was made for these arguments, and the slices are verified.
-        unsafe { function.launch(self.stream.get(), grid as u32, &arguments, &[]) }.during("combine the ranks' arrays")
+        let grid = count.div_ceil(combine::THREADS.into()) as u32;
+        self.in_its_place(Step::Exclusive, |this, start| {
+            let function = &this.sharing().combiners[&(reduction, sources.len())];
+            // SAFETY: the stream is live, the kernel was made for these arguments, and the slices are verified.
+            unsafe { function.launch(this.stream.get(), start, grid, &arguments, &[]) }
+                .during("combine the ranks' arrays")
+        })
     }
 }

@@ -7,6 +7,7 @@ use cudarc::driver::{result, sys};
 use super::Loaded;
 use super::cupti::Trace;
 use super::driver::{During, Owned, outside_captures};
+use super::graph::Order;
 use crate::measure::{Span, check_repeats, name_kernels};
 use crate::program::{KernelId, Thunk};
 use crate::{Error, Measurement, Timer};
@@ -27,12 +28,12 @@ impl Loaded {
         let runs = (SERIES.div_duration_f64(estimate) as u32).clamp(TIMED_RUNS, MAX_SERIES_RUNS);
         let wall_us = self.series(thunks, runs)?.as_secs_f64() * 1e6;
 
-        let spans = match Trace::start() {
-            Ok(trace) => self.trace(&trace, thunks)?,
+        let traced = match Trace::start() {
+            Ok(trace) => self.time_with_trace(&trace, thunks, wall_us)?,
             Err(reason) => Err(reason),
         };
-        Ok(match spans {
-            Ok(spans) => Measurement::from_spans(spans, TIMED_RUNS, wall_us),
+        Ok(match traced {
+            Ok(measurement) => measurement,
             Err(reason) => {
                 let device_us = self.time_with_events(thunks)?;
                 Measurement { device_us, wall_us, timer: Timer::Events { reason }, operations: Vec::new() }
@@ -56,10 +57,28 @@ impl Loaded {
         Ok(start.elapsed() / runs)
     }
 
-    /// The spans of the timed runs. The inner error says why CUPTI gave none.
-    fn trace(&mut self, trace: &Trace, thunks: &[Thunk]) -> Result<Result<Vec<Span>, String>, Error> {
+    /// The inner error says why CUPTI gave no times.
+    fn time_with_trace(
+        &mut self,
+        trace: &Trace,
+        thunks: &[Thunk],
+        wall_us: f64,
+    ) -> Result<Result<Measurement, String>, Error> {
+        let sum_up = |spans| Measurement::from_spans(spans, TIMED_RUNS, wall_us);
+        let whole = self.trace(trace, Order::Overlapping, thunks)?.map(sum_up);
+        if !self.has_overlap {
+            return Ok(whole);
+        }
+        // A kernel's interval then includes its wait for others, and the order of starts does not tell which it is.
+        let each = self.trace(trace, Order::OneByOne, thunks)?.map(sum_up);
+        self.capture(thunks)?;
+        Ok(whole.and_then(|whole| Ok(Measurement { operations: each?.operations, ..whole })))
+    }
+
+    /// The spans of the timed runs.
+    fn trace(&mut self, trace: &Trace, order: Order, thunks: &[Thunk]) -> Result<Result<Vec<Span>, String>, Error> {
         // CUPTI may not see inside a graph that was made before it was attached.
-        let in_graph = self.logging_launches(|loaded| loaded.capture(thunks))?;
+        let in_graph = self.logging_launches(|loaded| loaded.capture_in(order, thunks))?;
         let mut record = |runs| {
             // A run is either the graph or launches of its own, so one of the two lists is empty.
             let own = self.logging_launches(|loaded| (0..runs).try_for_each(|_| loaded.series(thunks, 1).map(drop)))?;

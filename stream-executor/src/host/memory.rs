@@ -102,9 +102,16 @@ impl Memory {
     }
 }
 
-/// The bytes of the host's memory that are free, if the system says.
+/// The bytes of the host's memory that this process can still take, if the system says.
 pub fn available_host_bytes() -> Option<u64> {
-    let table = fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = table.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
-    Some(kibibytes.parse::<u64>().ok()? << 10)
+    let figure = |file: &str, label: &str| -> Option<u64> {
+        let table = fs::read_to_string(file).ok()?;
+        table.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
+    };
+    let left_of =
+        |limit: Option<u64>, use_label| Some(limit?.saturating_sub(figure("/proc/self/status", use_label)? << 10));
+    let free = figure("/proc/meminfo", "MemAvailable:").map(|kibibytes| kibibytes << 10);
+    let under_ulimit = left_of(figure("/proc/self/limits", "Max address space"), "VmSize:");
+    let in_container = left_of(figure("/sys/fs/cgroup/memory.max", ""), "RssAnon:");
+    [free, under_ulimit, in_container].into_iter().flatten().min()
 }

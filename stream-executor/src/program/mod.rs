@@ -152,12 +152,27 @@ pub struct Kernel {
     pub cluster_size: u32,
     /// The tensors that it reaches through TMA. Each is one more argument, after those of the launch.
     pub tensor_maps: Vec<TensorMap>,
+    /// A promise that every thread runs `griddepcontrol.wait` before it reaches global memory. The kernel may then be
+    /// started while the one before it is still running.
+    #[serde(default)]
+    pub starts_early: bool,
+    /// Of the blocks that would fit an SM, only this share is let in at a time. It changes no result.
+    #[serde(default)]
+    pub occupancy_percent: Option<u8>,
 }
 
 impl Kernel {
     /// A kernel that runs without clusters or tensor maps.
     pub fn new(entry: impl Into<String>, threads_per_block: u32, shared_bytes: u32) -> Self {
-        Self { entry: entry.into(), threads_per_block, shared_bytes, cluster_size: 1, tensor_maps: Vec::new() }
+        Self {
+            entry: entry.into(),
+            threads_per_block,
+            shared_bytes,
+            cluster_size: 1,
+            tensor_maps: Vec::new(),
+            starts_early: false,
+            occupancy_percent: None,
+        }
     }
 }
 

@@ -36,9 +36,11 @@ impl Display for Program {
         let ranks = self.ranks.map(|ranks| format!(", ranks={ranks}")).unwrap_or_default();
         writeln!(f, "program {} for {}{ranks}", self.name, self.target)?;
         for (id, kernel) in self.kernels.iter().enumerate() {
+            let early = if kernel.starts_early { ", starts early" } else { "" };
+            let share = kernel.occupancy_percent.map(|share| format!(", occupancy={share}%")).unwrap_or_default();
             writeln!(
                 f,
-                "  k{id} = kernel {}, threads={}, shared={}, cluster={}",
+                "  k{id} = kernel {}, threads={}, shared={}, cluster={}{early}{share}",
                 kernel.entry, kernel.threads_per_block, kernel.shared_bytes, kernel.cluster_size
             )?;
             for (index, map) in kernel.tensor_maps.iter().enumerate() {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BufferSlice, Collective, Gemm, Groups, JointLaunch, KernelId, Leaf, OffsetTable};
 
-/// One step of a run. It starts when the step before it has ended.
+/// One step of a run. The effect is that of running the steps in order; those whose slices do not clash may overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Thunk {

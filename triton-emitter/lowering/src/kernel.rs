@@ -123,6 +123,8 @@ pub struct Kernel {
     pub grid: Option<u32>,
     /// How it multiplies matrices, if it does.
     pub product_path: Option<ProductPath>,
+    /// For [`program::Kernel::occupancy_percent`]. The code does not depend on it, and lowering leaves it unset.
+    pub occupancy_percent: Option<u8>,
     /// The tensor maps through which it reaches its parameters. Each is one more argument, after those.
     pub tma_metadata: Vec<program::TensorMap>,
     /// The kernel's `nvvm.*` attributes, without that prefix. The code carries them already.
@@ -201,6 +203,7 @@ pub fn lower(module: &tt::Module<'_>, device: &DeviceDescription, options: &Opti
         cluster_size,
         grid: None,
         product_path: plan.products.path(),
+        occupancy_percent: None,
         tma_metadata: Vec::new(),
         nvvm_annotations,
         platform: device.platform.clone(),
@@ -213,6 +216,8 @@ impl Kernel {
     pub fn launch_settings(&self) -> program::Kernel {
         let mut settings = program::Kernel::new(&self.entry, self.threads_per_block, self.shared_bytes);
         (settings.cluster_size, settings.tensor_maps) = (self.cluster_size, self.tma_metadata.clone());
+        settings.occupancy_percent = self.occupancy_percent;
+        settings.starts_early = matches!(self.platform, Platform::Cuda(capability) if Nvptx::starts_early(capability));
         settings
     }
 

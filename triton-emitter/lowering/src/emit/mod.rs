@@ -45,6 +45,7 @@ pub(crate) struct Source<'a> {
 /// Fills the kernel that `target` has begun, and returns the bytes of shared memory that it needs.
 pub(crate) fn emit<'c>(source: Source<'_>, code: &Code<'c>, target: &dyn Target<'c>, entry: Entry<'c>) -> u32 {
     let mut emitter = Emitter::new(source, code, target, entry);
+    target.await_earlier_kernels(code);
     emitter.block(&source.function.body);
     emitter.meet();
     built(code.builder.build_return(None));

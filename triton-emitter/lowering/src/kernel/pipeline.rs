@@ -69,6 +69,7 @@ pub(super) fn lower(
             cluster_size: pipeline.cluster_size,
             grid: Some(pipeline.grid),
             product_path: Some(ProductPath::Wgmma),
+            occupancy_percent: None,
             tma_metadata: maps,
             nvvm_annotations,
             platform: device.platform.clone(),

@@ -85,6 +85,9 @@ pub(crate) trait Target<'c>: ClusterTarget<'c> + MatrixTarget<'c> {
 
     fn barrier(&self, code: &Code<'c>);
 
+    /// Waits for the kernels before this one, where it may have been started early. No global access may precede it.
+    fn await_earlier_kernels(&self, _: &Code<'c>) {}
+
     /// Stores an `i32`. Whoever acquires it, on any device, sees all that happened before.
     fn release(&self, code: &Code<'c>, place: Place<'c>, word: Val<'c>) {
         self.store(code, place, &[word]);

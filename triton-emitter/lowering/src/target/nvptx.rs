@@ -37,6 +37,11 @@ enum Effect {
 }
 
 impl Nvptx {
+    /// Whether kernels have programmatic dependent launch.
+    pub fn starts_early(capability: ComputeCapability) -> bool {
+        capability >= ComputeCapability::SM_90
+    }
+
     /// Begins the kernel `name`, which takes `tensor_maps` more arguments after its parameters.
     pub fn begin<'c>(
         code: &Code<'c>,
@@ -186,7 +191,9 @@ fn shared_base<'c>(code: &Code<'c>) -> Val<'c> {
 
 impl<'c> Target<'c> for Nvptx {
     fn load(&self, code: &Code<'c>, place: Place<'c>, width: u32, count: usize) -> Vec<Val<'c>> {
-        let instruction = mnemonic("ld", place.space, width, count);
+        // The assembler may move a load of constant memory to before the wait for the kernel that writes it.
+        let is_awaited = place.space == Space::ReadOnly && Self::starts_early(self.capability);
+        let instruction = mnemonic("ld", if is_awaited { Space::Global } else { place.space }, width, count);
         access(code, place, (count, width), &[], |address| format!("{instruction} {}, {address};", list(0, count)))
     }
 
@@ -234,6 +241,14 @@ impl<'c> Target<'c> for Nvptx {
 
     fn barrier(&self, code: &Code<'c>) {
         assemble(code, "bar.sync 0;".into(), &[], &[], Effect::Collective);
+    }
+
+    /// The next kernel is let in when the last block ends. With `launch_dependents` here, its waiting blocks take room from
+    /// these, and that measures slower.
+    fn await_earlier_kernels(&self, code: &Code<'c>) {
+        if Self::starts_early(self.capability) {
+            assemble(code, "griddepcontrol.wait;".into(), &[], &[], Effect::Memory);
+        }
     }
 
     fn release(&self, code: &Code<'c>, place: Place<'c>, word: Val<'c>) {

@@ -48,6 +48,7 @@ pub(crate) fn emit_pipeline<'c>(
         roles.fillings().iter().for_each(|operands| roles.ring_of(operands.start).initialise());
     });
     hopper.publish_mbarriers(code, pipeline.cluster_size > 1);
+    target.await_earlier_kernels(code);
 
     let (consumers, producers) = (code.new_block(), code.new_block());
     code.branch(code.compare_with(Ult, warp, producer_warp), consumers, producers);
