@@ -195,6 +195,10 @@ fn iota_text(dims: &[i64], permutation: &[i64]) -> String {
 
 fn named_text(named: &xla::NamedShardingProto) -> Converted<String> {
     let mesh = required(&named.mesh, "mesh")?;
+    // Text has no way to escape these in an axis's name.
+    if mesh.axes.iter().any(|axis| axis.name.contains(|c: char| c.is_control() || "'\"()[]{}/".contains(c))) {
+        return Err("the name of a mesh's axis has a quote, a bracket, a slash or a control character".into());
+    }
     let axis_text = |axis: &xla::AxisRefProto| {
         let name =
             &mesh.axes.get(index(axis.mesh_axis_index)?).ok_or("a sharding names an axis that its mesh lacks")?.name;

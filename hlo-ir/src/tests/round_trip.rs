@@ -53,6 +53,15 @@ fn a_proto_has_no_name_twice() {
     assert_eq!(names, ["a", "b", "c", "a.2", "b.1", "c.1", "a.1"]);
 }
 
+#[test]
+fn an_axis_that_text_cannot_name_is_refused() {
+    let mut proto =
+        module("main { x = f32[4] parameter(0), sharding={mesh['axis'=2], [{'axis'}]} }").to_proto().unwrap();
+    let at = proto.windows(4).position(|window| window == b"axis").unwrap();
+    proto[at] = b'}';
+    assert!(read(&proto).unwrap_err().to_string().contains("the name of a mesh's axis"));
+}
+
 /// Whatever the bytes, reading gives a message or a module that can be written again.
 fn read_or_refuse(bytes: &[u8]) {
     match read(bytes) {

@@ -48,7 +48,8 @@ macro_rules! shrunk {
 }
 
 shrunk! {
-    complex_extremes order_of_nans power_of_signalling_nan total_order_reducer window_padding_is_not_init
+    complex_extremes contracted_tie order_of_nans power_of_signalling_nan total_order_reducer
+    window_padding_is_not_init
 }
 
 #[test]
