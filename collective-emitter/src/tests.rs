@@ -82,7 +82,7 @@ fn the_signature_and_the_shapes_agree() {
 
 #[test]
 fn peers_are_read_by_wide_coherent_loads() {
-    let (device, context, options) = (DeviceDescription::h100(), load_dialects(), KernelOptions::default());
+    let (device, context, options) = (DeviceDescription::a100(), load_dialects(), KernelOptions::default());
     for (shape, barriers, tiles_read) in [("f32[65536]", 1, 4), ("f32[131072]", 2, 2)] {
         let module = fused(shape, 4);
         let fusion = tiled(&module, &device);

@@ -60,7 +60,8 @@ fn softmax() {
         ROOT y = f32[64,256] divide(e, totals)";
     let ptx = snapshot("softmax", kernel(&DeviceDescription::h100(), body, &[1, 256], 2));
     assert_eq!(ptx.matches("ld.global").count(), 1, "the row is read once");
-    assert!(ptx.contains("ld.global.nc.v4") && ptx.contains("st.global.v4"));
+    assert!(ptx.contains("ld.global.v4") && ptx.contains("st.global.v4"));
+    assert!(ptx.find("griddepcontrol.wait").is_some_and(|wait| Some(wait) < ptx.find("ld.global")));
 }
 
 #[test]
@@ -77,7 +78,7 @@ fn gather() {
         ROOT y = f32[30,128] gather(table, rows), offset_dims={1}, collapsed_slice_dims={0}, start_index_map={0},
           index_vector_dim=1, slice_sizes={1,128}";
     let ptx = snapshot("gather", kernel(&DeviceDescription::h100(), body, &[4, 128], 4));
-    assert!(ptx.contains("ld.global.nc.v4") && !ptx.contains("shared"), "gathered rows are still read in vectors");
+    assert!(ptx.contains("ld.global.v4") && !ptx.contains("shared"), "gathered rows are still read in vectors");
 }
 
 const PRODUCT: &str = "a = bf16[256,512] parameter(0)

@@ -13,6 +13,8 @@ const ALIGNED_BYTES: i64 = 16;
 const MAX_MAP_RANK: usize = 5;
 /// What a factor's element costs when it is loaded alone rather than as part of an aligned box.
 const GATHER_SLOTS: f64 = 6.0;
+/// What it costs beyond that if its address is not a step from its neighbour's.
+const IRREGULAR_SLOTS: f64 = 18.0;
 
 /// All the factors that vary along one side.
 pub(super) struct Side {
@@ -39,6 +41,8 @@ pub(super) struct Epilogue {
     pub bytes: f64,
     /// The bytes of the widest access that is no aligned box, and whose whole tile may so pass through shared memory.
     pub staged_bytes: f64,
+    /// How many accesses are no aligned boxes.
+    pub unaligned: f64,
     /// The axis along which the first result is contiguous.
     pub stored_along: Option<AxisId>,
 }
@@ -95,6 +99,8 @@ impl Side {
             summary.bytes += bytes;
             summary.is_aligned &= along.is_some();
             summary.slots += if along.is_none() { GATHER_SLOTS } else { 0.0 };
+            summary.slots +=
+                if part.indexer().irregular_axes(*offset).intersects(tile) { IRREGULAR_SLOTS } else { 0.0 };
             let fits_map = guards.is_empty() && part.indexer().terms(*offset).len() <= MAX_MAP_RANK;
             summary.is_direct &= fits_map && along.is_some_and(|along| (along == depth && bits >= 8) || bits == 16);
             let is_along_side = part.indexer().stride(*offset, axis) == 1;
@@ -109,11 +115,12 @@ impl Epilogue {
     pub fn new(part: &TileGraph, tiled: &TiledComputation, tile: [AxisId; 2]) -> Self {
         let first = part.stores()[0].targets[0].offset;
         let stored_along = tile.into_iter().find(|&axis| part.indexer().stride(first, axis) == 1);
-        let mut epilogue = Self { slots: 0.0, bytes: 0.0, staged_bytes: 0.0, stored_along };
+        let mut epilogue = Self { slots: 0.0, bytes: 0.0, staged_bytes: 0.0, unaligned: 0.0, stored_along };
         let mut access = |offset, ty: ElementType| {
             let (bytes, is_aligned) =
                 (f64::from(ty.bits()) / 8.0, aligned_along(part, offset, ty.bits(), tile).is_some());
             epilogue.bytes += bytes;
+            epilogue.unaligned += f64::from(!is_aligned);
             epilogue.slots += if is_aligned { 1.0 } else { 3.0 };
             epilogue.staged_bytes = epilogue.staged_bytes.max(if is_aligned { 0.0 } else { bytes });
         };

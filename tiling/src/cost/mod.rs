@@ -18,6 +18,7 @@ mod work;
 use hlofuse_hlo_ir::Module;
 use hlofuse_stream_executor::DeviceDescription;
 
+pub(crate) use self::product::chunked_product_us;
 pub use self::product::library_product_us;
 use crate::schedule::{check_warps, implied_sizes};
 use crate::{Constraint, Schedule, TiledComputation};

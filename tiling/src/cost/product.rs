@@ -31,6 +31,10 @@ pub(super) const FILL_BYTES_PER_CYCLE: f64 = 50.0;
 /// The bytes in flight that keep the memory busy, and what twice as many were measured to lose.
 const ENOUGH_IN_FLIGHT: f64 = 7e6;
 const CROWDING_COST: f64 = 0.07;
+/// The pace of one warp through a prologue or an epilogue, with few others to hide its waits for operands and code.
+const LONE_CYCLES_PER_SLOT: f64 = 3.0;
+/// What an element costs `wgmma`'s epilogue where it is loaded or stored alone, in the accumulators' layout.
+const UNALIGNED_SLOTS: f64 = 60.0;
 /// The shared memory that the epilogue needs beside the stages.
 const STAGING_BYTES: f64 = 35.0 * 1024.0;
 /// The most accumulator words that a thread can hold.
@@ -277,7 +281,8 @@ impl<'a> ProductModel<'a> {
         let prologue =
             |side: usize, repeats: f64| (shape.sizes[side] * shape.depth) as f64 * shape.sides[side].slots * repeats;
         let copying = if is_wgmma { 0.0 } else { Self::per_step(shape, |side| side.bytes) / 4.0 };
-        let issuing = issue(prologue(0, repeats) + prologue(1, f64::from(shape.warps) / repeats) + copying);
+        let step_slots = prologue(0, repeats) + prologue(1, f64::from(shape.warps) / repeats) + copying;
+        let issuing = issue(step_slots);
         // `wgmma` gives a stage back only when the next one's products have been issued.
         let in_flight = if is_wgmma {
             (f64::from(shape.stages) - 2.0).max(0.5)
@@ -292,12 +297,18 @@ impl<'a> ProductModel<'a> {
         let body = self.steps(shape) * step;
         // Threads hold neighbouring columns, so a result that is contiguous along the rows must be turned.
         let turning = if self.epilogue.stored_along == Some(shape.sides[0].axis) { 0.5 } else { 0.0 };
-        let epilogue = issue(elements * (self.epilogue.slots + turning))
-            .max(elements * self.epilogue.bytes / FILL_BYTES_PER_CYCLE / 2.0);
+        let slots = self.epilogue.slots + if is_wgmma { UNALIGNED_SLOTS * self.epilogue.unaligned } else { 0.0 };
+        let epilogue =
+            issue(elements * (slots + turning)).max(elements * self.epilogue.bytes / FILL_BYTES_PER_CYCLE / 2.0);
         let start = if is_wgmma { WGMMA_START_CYCLES } else { 0.0 } + MEMORY_CYCLES;
         let waiting = if shape.cluster > 1 { CLUSTER_WAIT * epilogue } else { 0.0 };
+        // Tiles overlap each other, but not their own prologues and epilogues.
+        let own_slots = slots * elements + self.steps(shape) * step_slots;
+        let unhidden_steps = if shape.sides.iter().all(|side| side.is_aligned) { 0.0 } else { self.steps(shape) };
+        let filling_up = if is_wgmma { 0.0 } else { (2.0 + unhidden_steps) * MEMORY_CYCLES };
+        let in_turns = (filling_up + body + LONE_CYCLES_PER_SLOT * own_slots / threads) / together;
         let busy = match together > 1.0 {
-            true => per_sm * (smooth_max(&[body, epilogue]) + waiting) + epilogue,
+            true => per_sm * (smooth_max(&[body, epilogue]).max(in_turns) + waiting) + epilogue,
             false => per_sm * (body + epilogue + if is_wgmma { 0.0 } else { MEMORY_CYCLES }),
         };
         let run = |side: usize| {
@@ -315,12 +326,32 @@ impl<'a> ProductModel<'a> {
     }
 }
 
+/// The multiply-adds that one SM does in a cycle at best, on tensor cores.
+fn best_rate(device: &DeviceDescription, bits: u32) -> f64 {
+    let is_hopper = device.platform.compute_capability() >= Some(ComputeCapability::SM_90);
+    (if is_hopper { WGMMA_RATE } else { AMPERE_MMA_RATE }) * 16.0 / f64::from(bits)
+}
+
+/// The microseconds of large products whose depth is cut into `chunks`, going by how their tiles fill the waves.
+pub(crate) fn chunked_product_us(sizes: [i64; 4], bits: u32, chunks: i64, device: &DeviceDescription) -> f64 {
+    let [batches, rows, columns, depth] = sizes.map(|size| size as f64);
+    let multiplying = [[128.0, 256.0], [256.0, 128.0], [128.0, 128.0], [64.0, 128.0]].map(|[high, wide]: [f64; 2]| {
+        let tiles = batches * chunks as f64 * (rows / high).ceil() * (columns / wide).ceil();
+        let traffic = 1.0 + OPERAND_TRAFFIC_COST * ((1.0 / high + 1.0 / wide) / BEST_OPERAND_SHARE - 1.0);
+        let tile = high * wide * depth / chunks as f64 * traffic / best_rate(device, bits);
+        (tiles / f64::from(device.sm_count)).ceil() * (tile + MEMORY_CYCLES)
+    });
+    let multiplying_us = multiplying.into_iter().fold(f64::MAX, f64::min) / cycles_per_us(device);
+    // Each partial sum is written and read as an `f32`.
+    let adding = memory_cycles(device, 8.0 * chunks as f64 * batches * rows * columns);
+    multiplying_us + if chunks > 1 { adding / cycles_per_us(device) + 2.0 * LAUNCH_US } else { 0.0 }
+}
+
 /// The microseconds that a library's product keeps the multipliers busy, at the best rate of a generated one.
 pub fn library_product_us(gemm: &GemmConfig, device: &DeviceDescription) -> f64 {
-    let is_hopper = device.platform.compute_capability() >= Some(ComputeCapability::SM_90);
     let rate = match (gemm.input, gemm.compute) {
         (ElementType::F32 | ElementType::F64, ComputeType::F32 | ComputeType::F64) => f64::from(device.fpus_per_sm),
-        (input, _) => (if is_hopper { WGMMA_RATE } else { AMPERE_MMA_RATE }) * 16.0 / f64::from(input.bits()),
+        (input, _) => best_rate(device, input.bits()),
     };
     let multiply_adds: f64 = [gemm.batch, gemm.m, gemm.n, gemm.k].map(|size| size as f64).iter().product();
     1e3 * multiply_adds / (rate * f64::from(device.sm_count) * f64::from(device.clock_khz))

@@ -59,6 +59,8 @@ const LOOP_SLOTS: f64 = 6.0;
 const CLUSTER_CYCLES: f64 = 1200.0;
 /// From sending a value to another block to its being read there.
 const SEND_CYCLES: f64 = 600.0;
+/// Every block of a cluster receives every warp's partials, a word at a time.
+const CYCLES_PER_WORD_SENT: f64 = 0.9;
 /// A barrier of the whole cluster, which waits for the stores before it.
 const CLUSTER_BARRIER_CYCLES: f64 = 2000.0;
 /// The share of the SMs that each doubling of a cluster leaves empty.
@@ -244,7 +246,9 @@ impl Run<'_> {
                         true => SEND_CYCLES + CLUSTER_BARRIER_CYCLES,
                         false => BARRIER_CYCLES,
                     };
-                block.shared_bytes = block.shared_bytes.max(4.0 * warps * self.tile.elements(exchange.kept) as f64);
+                let partials = warps * self.tile.elements(exchange.kept) as f64;
+                block.shared_bytes = block.shared_bytes.max(4.0 * partials);
+                block.l1_cycles += if is_cluster { times * partials * CYCLES_PER_WORD_SENT } else { 0.0 };
             }
         }
         for access in &work.accesses {

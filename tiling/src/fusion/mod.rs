@@ -3,6 +3,7 @@
 //! 1. Each product, softmax and second product that can stream becomes a group.
 //! 2. Other long reductions are rewritten: a softmax's two passes become one, and those with too few results to fill the
 //!    device are split into partials and a second reduction. Most of a large sum of scattered rows becomes a gather.
+//!    A large product's operands are padded to aligned rows.
 //! 3. Instructions that plainly belong with their users are grouped without asking.
 //! 4. *Priority fusion* moves producers into all their users, the greatest predicted gain first.
 //! 5. Groups that feed each other or read the same array are merged into kernels with several outputs.
@@ -16,6 +17,7 @@ mod groups;
 mod invert;
 mod materialize;
 mod overrides;
+mod pitch;
 mod positions;
 mod price;
 mod priority;
@@ -144,8 +146,8 @@ pub fn fuse(module: &Module, device: &DeviceDescription, options: &FusionOptions
         let revisited = revisited::Revisited::new(&original, device);
         let rescale = || rescale::rescale_sums(&mut fused.module, &original, &revisited, &mut streams);
         let rescaled = (!options.strict).then(rescale).flatten();
-        let computation = rescaled.as_ref().unwrap_or(&original);
-        let computation = split::split_reductions(&mut fused.module, computation, &revisited, &mut streams, device);
+        let computation = pitch::align_rows(rescaled.as_ref().unwrap_or(&original), &mut streams);
+        let computation = split::split_reductions(&mut fused.module, &computation, &revisited, &mut streams, device);
         let computation = seed::expose_tuple_results(&computation, &mut streams);
 
         let overrides = Overrides::within(&computation, &options.overrides);

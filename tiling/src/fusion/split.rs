@@ -9,6 +9,7 @@ use hlofuse_stream_executor::DeviceDescription;
 
 use super::revisited::Revisited;
 use super::stream::Streams;
+use crate::cost::chunked_product_us;
 
 /// The neighbouring elements that a block should read, to stream well.
 const RUN_ELEMENTS: i64 = 512;
@@ -30,6 +31,11 @@ const MIN_DEPTH: i64 = 512;
 const MIN_DEPTH_SAVED: i64 = 2048;
 /// Chunks of a dot are whole steps of its loop.
 const DEPTH_ALIGNMENT: i64 = 64;
+/// A dot with both sides this long is bound by arithmetic. It is split if that fills its waves so much better that it
+/// takes this share of the time, which leaves room for the epilogue that it loses.
+const LARGE_SIDE: i64 = 256;
+const WORTH_SPLITTING: f64 = 0.8;
+const ALIGNED_BITS: u32 = 128;
 
 /// Dimension `dim` as `count` chunks of `length`, the last of which may be short.
 struct Split {
@@ -54,7 +60,7 @@ pub(super) fn split_reductions(
             return Splitter { builder, original: &instruction }.split(module, dims, *reducer, &split);
         }
         if let Op::Dot(dot) = &instruction.op
-            && let Some((position, split)) = choose_for_dot(builder, &instruction, dot, device.sm_count.into())
+            && let Some((position, split)) = choose_for_dot(builder, &instruction, dot, device)
         {
             return Splitter { builder, original: &instruction }.split_dot(module, dot, position, &split);
         }
@@ -111,7 +117,12 @@ fn choose(input: &ArrayShape, reduced: &[usize], revisited: &Revisited, sms: i64
 }
 
 /// Which contracted dimension to split, and how, as a dimension of the left operand.
-fn choose_for_dot(builder: &Builder, instruction: &Instruction, dot: &Dot, sms: i64) -> Option<(usize, Split)> {
+fn choose_for_dot(
+    builder: &Builder,
+    instruction: &Instruction,
+    dot: &Dot,
+    device: &DeviceDescription,
+) -> Option<(usize, Split)> {
     let (result, left) = (instruction.shape.as_array()?, builder[instruction.operands[0]].shape.as_array()?);
     let volume = |dims: &[usize]| dims.iter().map(|&dim| left.dims()[dim]).product::<i64>();
     let (batches, rows) = (volume(&dot.lhs_batch), volume(&dot.lhs_free(left.rank())));
@@ -119,9 +130,23 @@ fn choose_for_dot(builder: &Builder, instruction: &Instruction, dot: &Dot, sms: 
     let tiles = batches * ((rows.max(columns) - 1) / DOT_TILE[0] + 1) * ((rows.min(columns) - 1) / DOT_TILE[1] + 1);
     let (position, &dim) = dot.lhs_contracting.iter().enumerate().max_by_key(|(_, dim)| left.dims()[**dim])?;
     let extent = left.dims()[dim];
-    let most = (sms / tiles).min(extent / MIN_DEPTH);
+    let most = (i64::from(device.sm_count) / tiles).min(extent / MIN_DEPTH);
     let is_numeric = result.element_type().is_float() || result.element_type() == ElementType::S32;
-    if !is_numeric || most < 2 || extent - extent / most < MIN_DEPTH_SAVED {
+    if !is_numeric {
+        return None;
+    }
+    if rows.min(columns) >= LARGE_SIDE && dot.lhs_contracting.len() == 1 {
+        let bits = left.element_type().bits().max(8);
+        let time = |count| chunked_product_us([batches, rows, columns, extent], bits, count, device);
+        // Only chunks that need no padding can be read by the tensor memory accelerator.
+        let is_exact = |count: &i64| extent % (count * i64::from(ALIGNED_BITS / bits)) == 0;
+        let counts = (2..=(extent / MIN_DEPTH).min(device.sm_count.into())).filter(is_exact);
+        let best = counts.min_by(|&a, &b| time(a).total_cmp(&time(b)));
+        if let Some(count) = best.filter(|&count| time(count) < WORTH_SPLITTING * time(1)) {
+            return Some((position, Split { dim, count, length: extent / count }));
+        }
+    }
+    if most < 2 || extent - extent / most < MIN_DEPTH_SAVED {
         return None;
     }
     let exact = (most / 2 + 1..=most).rev().find(|count| extent % (count * DEPTH_ALIGNMENT) == 0);

@@ -192,9 +192,7 @@ pub fn lower(module: &tt::Module<'_>, device: &DeviceDescription, options: &Opti
     fit(shared_bytes)?;
     if options.emit_code {
         machine.optimize(&context, &code.module, options.libdevice.as_deref())?;
-        if options.blocks_per_sm.is_some() {
-            code.shorten_lives();
-        }
+        code.shorten_lives(options.blocks_per_sm.is_some());
     }
     Ok(Kernel {
         entry,

@@ -46,6 +46,10 @@ pub(super) fn coarse_exp(x: Term<'_>) -> Term<'_> {
     root * root
 }
 
+pub(super) fn one_plus_tanh(x: Term<'_>) -> Term<'_> {
+    x.like(2.0) / ((x * (-2.0 * std::f64::consts::LOG2_E)).unary(tt::UnaryOp::Exp2) + 1.0)
+}
+
 pub(super) fn binary<'a>(op: BinaryOp, a: Term<'a>, b: Term<'a>) -> Option<Term<'a>> {
     use tt::BinaryOp as T;
     let op = match op {

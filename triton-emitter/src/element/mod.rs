@@ -157,6 +157,12 @@ impl Arithmetic<'_> {
             .expect("it is a float")
     }
 
+    /// `1 + tanh(x)` for a float of 16 or 32 bits, within `2^-21`.
+    pub(crate) fn one_plus_tanh(&mut self, x: Element) -> Element {
+        self.with(|math| math.float_step(&[x], x.ty, false, |terms| Some(float::one_plus_tanh(terms[0]))))
+            .expect("it is a float")
+    }
+
     /// One step of a sum, product or the like. It leaves a 16-bit float unrounded, in strict mode too.
     pub fn accumulate(&mut self, op: BinaryOp, total: Element, element: Element) -> Result<Element, Unsupported> {
         let (ty, flags) = (total.ty, if self.strict { FastMath::NONE } else { FastMath::CONTRACT });

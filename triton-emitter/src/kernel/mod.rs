@@ -3,13 +3,13 @@
 //! Every tensor of a part has one dimension for each axis whose tile is longer than 1, and size 1 along those that its
 //! value does not vary along. A value that varies along none is a scalar.
 
-mod coarse;
 mod frame;
 mod index;
 mod live;
 mod memory;
 mod product;
 mod reduce;
+mod shortcuts;
 mod stream;
 mod window;
 
@@ -19,9 +19,10 @@ use hlofuse_stream_executor::ComputeCapability;
 use hlofuse_tiling::graph::{Node, NodeId, TileGraph};
 use hlofuse_tiling::indexing::{AxisId, AxisSet};
 use hlofuse_tiling::{Coverage, Step, Tile, Window};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use self::shortcuts::Shortcut;
 use crate::element::{Arithmetic, Element, Unsupported, storage_type};
 use crate::{Error, TiledFusion};
 pub use frame::{Contribution, Frame, TileAllReduce};
@@ -95,8 +96,7 @@ struct Part<'a> {
     /// Where the current tile starts along each axis.
     starts: Vec<Value>,
     window: Option<window::Placed>,
-    /// The exponentials that take the short sequence.
-    coarse: FxHashSet<NodeId>,
+    shortcuts: FxHashMap<NodeId, Shortcut>,
     computed: Vec<Option<Computed>>,
     /// The reductions whose loops have begun.
     running: FxHashMap<NodeId, reduce::Reduction<'a>>,
@@ -120,7 +120,10 @@ impl<'a> Part<'a> {
             dimensions,
             starts,
             window: None,
-            coarse: FxHashSet::default(),
+            shortcuts: match fusion.numerics.strict {
+                true => FxHashMap::default(),
+                false => shortcuts::find(graph, fusion.schedule().traversal.cluster > 1),
+            },
             computed: vec![None; graph.ids().len()],
             running,
         }
@@ -141,10 +144,7 @@ impl<'a> Part<'a> {
         if self.fusion.schedule().traversal.cluster == 1 {
             return self.steps(&steps);
         }
-        // A cluster's warps move in step, so memory hides little of their arithmetic, and a reduction is a long wait.
-        if !self.fusion.numerics.strict {
-            self.coarse = coarse::coarse_exponentials(graph);
-        }
+        // In a cluster, a reduction is a long wait.
         self.steps(&graph.with_early_stores(steps))
     }
 
@@ -243,13 +243,28 @@ impl<'a> Part<'a> {
                 self.math().position(ty, position)
             }
             Node::Map { op: Op::Collective(collective), operands } => self.all_reduce(id, collective, operands[0])?,
-            Node::Map { operands, .. } if self.coarse.contains(&id) && self.graph.element_type(operands[0]) == ty => {
-                let exponent = self.element(operands[0]);
-                self.math().coarse_exp(exponent)
-            }
+            Node::Map { .. } if let Some(&shortcut) = self.shortcuts.get(&id) => match shortcut {
+                Shortcut::CoarseExp(x) => {
+                    let x = self.element(x);
+                    self.math().coarse_exp(x)
+                }
+                Shortcut::OnePlusTanh(x) => {
+                    let x = self.element(x);
+                    self.math().one_plus_tanh(x)
+                }
+            },
             Node::Map { op, operands } => {
                 let operands: SmallVec<[Element; 3]> = operands.iter().map(|&operand| self.element(operand)).collect();
                 self.math().apply(op, &operands, ty)?
+            }
+            // Where it is masked, a load gives zeros anyway.
+            Node::Choose { guards, inside, outside }
+                if let (Node::Load { guards: masks, .. }, Node::Constant(padding)) =
+                    (self.graph.node(*inside), self.graph.node(*outside))
+                    && guards.iter().all(|guard| masks.contains(guard))
+                    && padding.bytes().iter().all(|&byte| byte == 0) =>
+            {
+                self.element(*inside)
             }
             Node::Choose { guards, inside, outside } => {
                 let (inside, outside) = (self.element(*inside), self.element(*outside));

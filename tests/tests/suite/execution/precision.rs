@@ -1,6 +1,7 @@
 //! Which roundings a kernel may skip, and which it must keep.
 
 use hlofuse_hlo_ir::ElementType::{BF16, F8E4M3FN, F16, F32, F64};
+use hlofuse_hlo_ir::eval::Tolerance;
 
 use super::case::Case;
 use super::judge::Expect;
@@ -64,6 +65,30 @@ fn narrowing_and_widening_again_rounds() {
     for ty in [F32, F64] {
         Case::typed(ty, &format!("x = TYPE[777] parameter(0)\n{body}")).exact().check();
     }
+}
+
+#[test]
+fn activations_keep_their_bounds_over_the_whole_range() {
+    let body = "x = f32[4001] parameter(0)
+        one = f32[] constant(1)
+        ones = f32[4001] broadcast(one), dimensions={}
+        bent = f32[4001] tanh(x)
+        shifted = f32[4001] add(ones, bent)
+        negated = f32[4001] negate(x)
+        power = f32[4001] exponential(negated)
+        sum = f32[4001] add(power, ones)
+        logistic = f32[4001] divide(ones, sum)";
+    let special = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0, 1e-40, 3e38, -3e38, -87.5, -88.5];
+    let x = |i: usize| special.get(i).copied().unwrap_or((i as f64 / 2000.0 - 1.0).powi(3) * 110.0) as f32 as f64;
+    let case = Case::new(body).filled("x", x);
+    let shifted = &case.execute(&case.compile())[0];
+    for (i, found) in (0..4001).map(|i| (i, shifted.get_f64(i))) {
+        assert!((found - (1.0 + x(i).tanh())).abs() <= 0.5f64.powi(21) || (x(i).is_nan() && found.is_nan()), "{i}");
+    }
+    case.except("shifted", Expect::Close(Tolerance(1e-6))).expect(Expect::Ulps(7)).check();
+    let narrow = body.replace("shifted = f32[4001] add(ones, bent)", "").replace("bent = f32[4001] tanh(x)", "")
+        + "\nnarrow = bf16[4001] convert(logistic)";
+    Case::new(&narrow).filled("x", x).expect(Expect::Ulps(1)).check();
 }
 
 /// A 16-bit total would stop growing at 256 or 2048.

@@ -176,6 +176,36 @@ fn a_skinny_product_is_split_along_its_depth() {
     }
 }
 
+#[test]
+fn a_deep_product_with_too_few_tiles_is_split_with_no_padding() {
+    let body = format!(
+        "x = bf16[256,16008] parameter(0)\ny = bf16[16008,256] parameter(1)\nz = f32[256,256] dot(x, y), {MATRIX}"
+    );
+    let case = Case::new(&body);
+    let compilation = case.compile_as_if_large(132);
+    assert!(compilation.kernels()[0].name.contains("partial") && !compilation.fused().to_string().contains(" pad("));
+    // Each row of `x` picks one row of `y`, so the evaluator's slow product is not needed.
+    let (picked, value) = (|row: usize| 62 * row + 197, |at: usize| (at % 251) as f64);
+    let case = case.filled("x", |i| f64::from(i % 16008 == picked(i / 16008))).filled("y", value);
+    let result = &case.execute(&compilation)[0];
+    assert!((0..256 * 256).all(|i| result.get_f64(i) == value(picked(i / 256) * 256 + i % 256)));
+}
+
+#[test]
+fn a_large_product_has_its_odd_rows_padded() {
+    let (rows, depth, columns) = (1024, 959, 1019);
+    let body = format!(
+        "x = bf16[{rows},{depth}] parameter(0)\ny = bf16[{depth},{columns}] parameter(1)\nz = bf16[{rows},{columns}] dot(x, y), {MATRIX}"
+    );
+    let case = Case::new(&body);
+    let compilation = case.compile_as_if_large(132);
+    assert!(["bf16[1024,960]", "bf16[960,1024]"].iter().all(|shape| compilation.fused().to_string().contains(shape)));
+    let (picked, value) = (|row: usize| row * 7 % depth, |at: usize| (at % 251) as f64);
+    let case = case.filled("x", |i| f64::from(i % depth == picked(i / depth))).filled("y", value);
+    let result = &case.execute(&compilation)[0];
+    assert!((0..rows * columns).all(|i| result.get_f64(i) == value(picked(i / columns) * columns + i % columns)));
+}
+
 /// On real numbers, each algorithm must be as precise as it promises.
 #[test]
 fn precisions_and_algorithms() {

@@ -26,6 +26,8 @@ pub(crate) struct Analysis<'f> {
     /// How many operands and yields name the value.
     uses: Vec<u32>,
     is_summand: Vec<bool>,
+    /// What an `f32` is known not to be less than.
+    floors: Vec<Option<f32>>,
 }
 
 impl<'f> Analysis<'f> {
@@ -39,6 +41,7 @@ impl<'f> Analysis<'f> {
             read_only: vec![false; count],
             uses: vec![0; count],
             is_summand: vec![false; count],
+            floors: vec![None; count],
         };
         for (argument, parameter) in function.body.arguments.iter().zip(&function.parameters) {
             if let &Parameter::Pointer(_, access) = parameter {
@@ -100,6 +103,25 @@ impl<'f> Analysis<'f> {
         self.uses[value.index()] == 1 && self.is_summand[value.index()]
     }
 
+    /// Whether every element is an `f32` of at least 1, or NaN.
+    pub fn is_at_least_one(&self, value: Value) -> bool {
+        self.floors[value.index()] >= Some(1.0)
+    }
+
+    fn floor(&self, op: &Op) -> Option<f32> {
+        use crate::tt::{BinaryOp, ScalarType, UnaryOp};
+        let operand = |i: usize| self.floors[op.operands[i].index()];
+        match op.kind {
+            _ if self.function.ty(op.results[0]).element() != ScalarType::F32 => None,
+            OpKind::Constant(bits) => Some(f32::from_bits(bits as u32)),
+            OpKind::Unary(UnaryOp::Exp | UnaryOp::Exp2, _) => Some(0.0),
+            OpKind::Binary(BinaryOp::MulF, _) if op.operands[0] == op.operands[1] => Some(0.0),
+            OpKind::Binary(BinaryOp::AddF, _) => Some(operand(0)? + operand(1)?),
+            _ if op.kind.is_rearrangement() => operand(0),
+            _ => None,
+        }
+    }
+
     fn facts(&self, value: Value) -> &Facts {
         &self.facts[value.index()]
     }
@@ -119,6 +141,7 @@ impl<'f> Analysis<'f> {
             op.regions.iter().for_each(|region| self.block(region));
             if let Some(facts) = self.result(op) {
                 self.facts[op.results[0].index()] = facts;
+                self.floors[op.results[0].index()] = self.floor(op);
                 let mut pointers = op.operands.iter().filter(|&&operand| self.function.ty(operand).is_pointer());
                 self.read_only[op.results[0].index()] = pointers.all(|&pointer| self.is_read_only(pointer));
             }

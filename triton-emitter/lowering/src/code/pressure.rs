@@ -11,6 +11,9 @@ use smallvec::SmallVec;
 
 use super::Code;
 
+/// In a block of this many instructions, the assembler no longer finds an order that fits the registers.
+const LONG_BLOCK: usize = 5000;
+
 struct Node {
     is_movable: bool,
     is_placed: bool,
@@ -22,10 +25,14 @@ struct Node {
 }
 
 impl<'c> Code<'c> {
-    /// Reorders every block of the module. Whatever has an effect keeps its order.
-    pub fn shorten_lives(&self) {
+    /// Reorders every block of the module if registers are scarce, and else only the very long ones. Whatever has an
+    /// effect keeps its order.
+    pub fn shorten_lives(&self, are_registers_scarce: bool) {
         for block in self.module.get_functions().flat_map(|function| function.get_basic_blocks()) {
             let instructions: Vec<_> = block.get_instructions().filter(|it| it.get_opcode() != Opcode::Phi).collect();
+            if !are_registers_scarce && instructions.len() < LONG_BLOCK {
+                continue;
+            }
             let order = order(graph(&instructions));
             self.builder.position_at_end(block);
             for instruction in order.into_iter().map(|at| instructions[at]) {
@@ -78,7 +85,8 @@ fn graph<'c>(instructions: &[InstructionValue<'c>]) -> Vec<Node> {
 fn order(mut nodes: Vec<Node>) -> Vec<usize> {
     let (mut order, last) = (Vec::with_capacity(nodes.len()), nodes.len() - 1);
     let effects = (0..last).filter(|&at| !nodes[at].is_movable);
-    let mut pending: Vec<usize> = effects.chain(0..=last).rev().collect();
+    let for_other_blocks = (0..last).filter(|&at| nodes[at].users.is_empty());
+    let mut pending: Vec<usize> = effects.chain(for_other_blocks).chain([last]).rev().collect();
     while let Some(&at) = pending.last() {
         if let Some(&operand) = nodes[at].operands.iter().find(|&&operand| !nodes[operand].is_placed) {
             pending.push(operand);

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::Registers;
 use super::narrow::Origin;
 use super::quantised::Quantised;
-use crate::analysis::Interval;
+use crate::analysis::{Analysis, Interval};
 use crate::code::{Code, Ty, Val};
 use crate::target::{Approximation, Target};
 use crate::tt::ir::{Function, Op, OpKind};
@@ -40,15 +40,24 @@ impl<'a, 'c> Scalars<'a, 'c> {
     }
 
     /// Applies `op` to each register, and only once to operands that a broadcast has repeated.
-    pub fn map(&self, function: &Function, op: &Op, operands: &[Registers<'c>], is_only_added: bool) -> Registers<'c> {
+    pub fn map(
+        &self,
+        function: &Function,
+        analysis: &Analysis<'_>,
+        op: &Op,
+        operands: &[Registers<'c>],
+    ) -> Registers<'c> {
         let (from, to) = (function.ty(op.operands[0]), function.ty(op.results[0]));
         if let (OpKind::Binary(BinaryOp::DivF, flags), ScalarType::F32) = (&op.kind, to.element())
             && flags.contains(FastMath::ARCP)
         {
-            return self.divide(&operands[0], &operands[1]);
+            return match op.operands.iter().all(|&operand| analysis.is_at_least_one(operand)) {
+                true => self.divide_from_one_up(&operands[0], &operands[1]),
+                false => self.divide(&operands[0], &operands[1]),
+            };
         }
-        let may_fuse =
-            is_only_added && matches!(op.kind, OpKind::Binary(BinaryOp::MulF, f) if f.contains(FastMath::CONTRACT));
+        let may_fuse = analysis.is_only_added(op.results[0])
+            && matches!(op.kind, OpKind::Binary(BinaryOp::MulF, f) if f.contains(FastMath::CONTRACT));
         let mut done = FxHashMap::default();
         let each = (0..operands[0].len()).map(|register| {
             let values: SmallVec<[_; 3]> = operands.iter().map(|operand| operand[register]).collect();

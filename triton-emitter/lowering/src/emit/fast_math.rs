@@ -10,7 +10,7 @@
 //! | `tanh` | 15 | 4 |
 //! | `exp2` | the GPU's own, which flushes a subnormal result to zero, as in Triton | 2.5 |
 //! | `sqrt`, `rsqrt` | the GPU's own, without flushing | 2.5 |
-//! | division | 8, or 1 where many elements share a divisor | 3 |
+//! | division | 8; 3 if both operands are at least 1; 1 where many elements share a divisor | 3 |
 //!
 //! `tanh.approx` and `lg2.approx` are not used: the first has 11 good bits, and the second none near 1.
 
@@ -109,6 +109,18 @@ impl<'c> Scalars<'_, 'c> {
             let usual = code.select(beyond(Ogt, 1.0 / f32::MIN_POSITIVE), code.f32(0.25), code.f32(1.0));
             code.select(beyond(Olt, f32::MIN_POSITIVE), code.f32(SUBNORMAL_SCALE), usual)
         })
+    }
+
+    /// For operands of at least 1, as in a logistic function, one scale suits all.
+    pub fn divide_from_one_up(&self, dividends: &[Val<'c>], divisors: &[Val<'c>]) -> Registers<'c> {
+        let (code, quarter) = (self.code, self.code.f32(0.25));
+        let quotient = |(&a, &b)| {
+            let reciprocal = self.sequence("reciprocal", quarter.get_type(), &[code.fmul(b, quarter)], |x| {
+                self.approximate(Approximation::ReciprocalFlushing, x[0])
+            });
+            code.fmul(code.fmul(a, quarter), reciprocal)
+        };
+        dividends.iter().zip(divisors).map(quotient).collect()
     }
 
     /// `(a * s) * (1 / (b * s))`, with one reciprocal for each distinct divisor `b` and its [`scale`](Self::scale) `s`.

@@ -203,7 +203,7 @@ impl<'a, 'c> Emitter<'a, 'c> {
                 vec![self.code.constant(self.code.register_type(self.function.ty(result)), bits); count]
             }
             OpKind::ProgramId => vec![self.block_id; count],
-            _ => self.scalars.map(self.function, op, operands, self.analysis.is_only_added(result)),
+            _ => self.scalars.map(self.function, self.analysis, op, operands),
         }
     }
 

@@ -61,6 +61,7 @@ pub(super) fn lower(
         }
         if options.emit_code {
             machine.optimize(&context, &code.module, options.libdevice.as_deref())?;
+            code.shorten_lives(false);
         }
         return Ok(Some(Kernel {
             entry,

@@ -90,25 +90,27 @@ pub(super) fn access(site: &Site, layout: &Layout, is_fixed: bool, model: &Model
 /// The layout of each class.
 pub(super) fn choose(graph: &Graph, model: &Model) -> Vec<Layout> {
     let given = |class: &Class| class.fixed.or((class.index_bits == 0).then_some(Layout::SCALAR));
-    let mut chooser = Chooser { graph, model, chosen: graph.classes.iter().map(given).collect() };
-    let mut is_adjacent = vec![false; graph.classes.len()];
-    for edge in graph.edges.iter().filter(|edge| graph.classes[edge.large].fixed.is_some()) {
-        is_adjacent[edge.small] = true;
-    }
-    loop {
-        let open = (0..graph.classes.len()).rev().filter(|&class| chooser.chosen[class].is_none());
-        let Some(class) = open.max_by_key(|&class| (is_adjacent[class], graph.classes[class].index_bits)) else {
-            return chooser.chosen.into_iter().flatten().collect();
-        };
-        let priced = chooser.candidates(class).into_iter().map(|layout| (layout, chooser.cost(class, &layout)));
-        chooser.chosen[class] = Some(cheapest(priced).0);
-        for edge in graph.classes[class].edges.iter().map(|&edge| &graph.edges[edge]) {
-            is_adjacent[edge.large] = true;
-            is_adjacent[edge.small] = true;
-        }
-    }
+    let chooser = Chooser { graph, model, chosen: graph.classes.iter().map(given).collect() };
+    let most_bits = graph.classes.iter().map(|class| class.index_bits).max();
+    let largest = graph.classes.iter().filter(|class| Some(class.index_bits) == most_bits).count();
+    let Some(first) = chooser.next().filter(|_| model.local_bits < model.thread_bits && largest > 1) else {
+        return chooser.complete();
+    };
+    // How the first class is spread over a cluster can cost its equals dearly, so each way is followed to the end.
+    let mut starts = Vec::from_iter(chooser.priced(first));
+    starts.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let mut spreads = Set::default();
+    starts.retain(|(layout, _)| spreads.insert(layout.threads[model.local_bits..].to_vec()));
+    let outcomes = starts.into_iter().map(|(layout, _)| {
+        let mut chooser = chooser.clone();
+        chooser.chosen[first] = Some(layout);
+        let layouts = chooser.clone().complete();
+        (chooser.total(&layouts), layouts)
+    });
+    outcomes.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is always a candidate").1
 }
 
+#[derive(Clone)]
 struct Chooser<'a> {
     graph: &'a Graph,
     model: &'a Model,
@@ -116,6 +118,37 @@ struct Chooser<'a> {
 }
 
 impl Chooser<'_> {
+    /// The largest open class, among those beside a chosen one if there are any.
+    fn next(&self) -> Option<usize> {
+        let classes = &self.graph.classes;
+        let is_settled = |class: usize| {
+            self.chosen[class].is_some() && (classes[class].index_bits > 0 || classes[class].fixed.is_some())
+        };
+        let is_adjacent = |class: usize| {
+            let mut edges = classes[class].edges.iter().map(|&edge| &self.graph.edges[edge]);
+            edges.any(|edge| is_settled(edge.large) || (is_settled(edge.small) && classes[edge.small].fixed.is_none()))
+        };
+        let open = (0..classes.len()).rev().filter(|&class| self.chosen[class].is_none());
+        open.max_by_key(|&class| (is_adjacent(class), classes[class].index_bits))
+    }
+
+    fn complete(mut self) -> Vec<Layout> {
+        while let Some(class) = self.next() {
+            self.chosen[class] = Some(cheapest(self.priced(class)).0);
+        }
+        self.chosen.into_iter().flatten().collect()
+    }
+
+    fn priced(&self, class: usize) -> impl Iterator<Item = (Layout, f64)> {
+        self.candidates(class).into_iter().map(move |layout| (layout, self.cost(class, &layout)))
+    }
+
+    fn total(&self, layouts: &[Layout]) -> f64 {
+        let own = self.graph.classes.iter().zip(layouts).map(|(class, layout)| self.own_cost(class, layout));
+        let edges = self.graph.edges.iter().map(|it| self.model.edge(it, &layouts[it.large], &layouts[it.small]));
+        own.chain(edges).sum()
+    }
+
     fn candidates(&self, index: usize) -> Set<Layout> {
         let class = &self.graph.classes[index];
         let all = (1 << class.index_bits) - 1;

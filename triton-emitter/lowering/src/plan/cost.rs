@@ -10,6 +10,8 @@ const SECTOR_BYTES: u64 = 32;
 /// A sector that is read again comes from L1, but each one written goes to L2, even if only a part of it changes.
 const SECTOR_READ: f64 = 0.25;
 const SECTOR_WRITE: f64 = 1.0;
+/// Less than a word for each thread still takes a register and a place in the queues while it is in flight.
+const NARROW_ACCESS: f64 = 4.0;
 const ARITHMETIC: f64 = 0.25;
 const SHUFFLE: f64 = 2.0;
 const BARRIER: f64 = 24.0;
@@ -85,7 +87,9 @@ impl Model {
         }
 
         let sector = if site.writes { SECTOR_WRITE } else { SECTOR_READ };
-        let each = 1.0 + touched(pattern, layout, LINE_BYTES) + sector * touched(pattern, layout, SECTOR_BYTES);
+        let is_narrow = vector_bytes(pattern, layout) < 4 && vector.len() < pattern.vector.len();
+        let issue = if is_narrow { NARROW_ACCESS } else { 1.0 };
+        let each = issue + touched(pattern, layout, LINE_BYTES) + sector * touched(pattern, layout, SECTOR_BYTES);
         site.share * self.warps() * instructions * each
     }
 

@@ -34,7 +34,7 @@ impl Ptx {
 #[test]
 fn softmax_moves_128_bits_without_masks_and_has_one_barrier_for_each_reduction() {
     let ptx = Ptx::of(kernels::softmax(BF16, [16384, 4096], 1, 4));
-    ptx.has(&[(".target sm_90a", 1), ("ld.global", 4), ("ld.global.nc.v4.b32", 4), ("st.global.v4.b32", 4)]);
+    ptx.has(&[(".target sm_90a", 1), ("ld.global", 4), ("ld.global.v4.b32", 4), ("st.global.v4.b32", 4)]);
     ptx.has(&[(" ld.global", 0), (" st.global", 0), ("bar.sync", 2), ("shfl", 10), ("cvt.rn.bf16x2.f32", 16)]);
     ptx.has(&[("ex2.approx", 32), ("rcp.approx", 1), ("div.", 0), ("max.NaN.f32", 31 + 5 + 3)]);
     assert_eq!(ptx.shared_bytes, 32);
@@ -43,20 +43,20 @@ fn softmax_moves_128_bits_without_masks_and_has_one_barrier_for_each_reduction()
 #[test]
 fn a_row_in_one_warp_needs_no_shared_memory_and_no_registers_past_its_end() {
     let ptx = Ptx::of(kernels::layer_norm([65536, 768], 4, 4));
-    ptx.has(&[("ld.global", 9), ("ld.global.nc.v4.b32", 9), ("st.global.v4.b32", 3), ("@%p", 0), ("bar.sync", 0)]);
+    ptx.has(&[("ld.global", 9), ("ld.global.v4.b32", 9), ("st.global.v4.b32", 3), ("@%p", 0), ("bar.sync", 0)]);
     assert_eq!(ptx.shared_bytes, 0);
 }
 
 #[test]
 fn an_odd_row_takes_scalar_accesses_and_masks_only_the_last() {
     let ptx = Ptx::of(kernels::softmax(F32, [4096, 1031], 1, 4));
-    ptx.has(&[("ld.global", 9), ("ld.global.nc.b32", 9), (" ld.global", 1), ("st.global.b32", 9), ("ex2.approx", 9)]);
+    ptx.has(&[("ld.global", 9), ("ld.global.b32", 9), (" ld.global", 1), ("st.global.b32", 9), ("ex2.approx", 9)]);
 }
 
 #[test]
 fn a_transpose_converts_the_narrow_operand_once_with_all_loads_in_flight() {
     let ptx = Ptx::of(kernels::transpose_add(BF16, BF16, [4104, 8200], [64, 64], 4));
-    ptx.has(&[("ld.global.nc.v4.b32", 8), ("st.global.v4.b32", 4), ("bar.sync", 1), ("bra", 0)]);
+    ptx.has(&[("ld.global.v4.b32", 8), ("st.global.v4.b32", 4), ("bar.sync", 1), ("bra", 0)]);
     ptx.has(&[("st.shared.v2.b32", 8), ("ld.shared.v2.b32", 8), (".minnctapersm 1", 1)]);
     ptx.loads_all_before("st.shared");
     assert_eq!(ptx.shared_bytes, 64 * 64 * 2);
@@ -66,7 +66,7 @@ fn a_transpose_converts_the_narrow_operand_once_with_all_loads_in_flight() {
 fn looped_reductions_communicate_only_after_the_loop() {
     for case in [kernels::column_sum(BF16, [16384, 4096], [64, 64], 4), kernels::argmax(BF16, [64, 32000], 4096, 4)] {
         let ptx = Ptx::of(case);
-        ptx.has(&[("ld.global", 4), ("ld.global.nc.v4.b32", 4), ("bar.sync", 1)]);
+        ptx.has(&[("ld.global", 4), ("ld.global.v4.b32", 4), ("bar.sync", 1)]);
         assert!(ptx.text.rfind("bra").unwrap() < ptx.text.find("shfl").unwrap());
     }
 }
@@ -74,7 +74,7 @@ fn looped_reductions_communicate_only_after_the_loop() {
 #[test]
 fn mixed_widths_share_one_layout() {
     let ptx = Ptx::of(kernels::map(&[BF16], F32, 4096, |b, x| b.cast(CastOp::ExtF, x[0], F32)));
-    ptx.has(&[("ld.global.nc.v2.b32", 2), ("st.global.v4.b32", 2), (".shared", 0), ("cvt.f32", 0)]);
+    ptx.has(&[("ld.global.v2.b32", 2), ("st.global.v4.b32", 2), (".shared", 0), ("cvt.f32", 0)]);
 }
 
 #[test]

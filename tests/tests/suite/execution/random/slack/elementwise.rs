@@ -119,6 +119,11 @@ impl Analysis<'_> {
             _ if !exact.is_finite() => 0.0,
             Op::Convert if is_reordered => exact.abs() * 0.5f64.powi(format.mantissa_bits as i32) + format.decode(1),
             Op::Convert => 0.0,
+            Op::Binary(Add) if is_relaxed && ty != ElementType::F64 && is_one_plus_tanh(step, i) => 4.0 * epsilon,
+            // The `f64` that stands for a contracted sum has been rounded, perhaps onto a tie.
+            Op::Binary(Add | Subtract) if is_relaxed && step.operands.iter().any(|it| it.at(i).1 > SAME_NUMBER) => {
+                f64::EPSILON * exact.abs()
+            }
             Op::Clamp | Op::Binary(Add | Subtract | Maximum | Minimum | Remainder) => 0.0,
             // A contracted product is not rounded, but the `f64` that stands for it here has been.
             Op::Binary(Multiply) if is_relaxed && ty == ElementType::F64 => {
@@ -138,6 +143,11 @@ impl Analysis<'_> {
         };
         if error == 0.0 { slack(exact) } else { slack(exact - error).max(slack(exact + error)) }
     }
+}
+
+fn is_one_plus_tanh(step: &Step, i: usize) -> bool {
+    let is_tanh = |side: usize| step.computation[step.instruction.operands[side]].op == Op::Unary(UnaryOp::Tanh);
+    (0..2).any(|side| is_tanh(side) && step.operands[1 - side].at(i) == (1.0, EXACT))
 }
 
 /// Whether this narrows the quotients of a softmax, which may be rounded before the division instead.
