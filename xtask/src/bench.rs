@@ -1,7 +1,7 @@
 //! Timing hlofuse and its peers on the workloads of `bench/`.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,9 +11,9 @@ use hlofuse_stream_executor::DeviceDescription;
 use serde::Deserialize;
 
 use crate::cargo::{self, Profile};
-use crate::pack;
 use crate::shell::Run;
 use crate::table::{self, PeerTime, Row, Timing};
+use crate::{chart, pack};
 
 const PRODUCTS: &str = "products";
 const FURTHER: &str = "further";
@@ -46,9 +46,15 @@ pub struct Options {
     /// Whom to time beside hlofuse.
     #[arg(long, value_delimiter = ',', default_value = "xla,torch", value_parser = ["xla", "torch", "torch-max", "none"])]
     peers: Vec<String>,
-    /// Also time each workload with default tuning and from a warm cache, and print a table of compile times.
+    /// Compare tuned times, and print a second table of compile times and untuned times.
     #[arg(long)]
     tune: bool,
+    /// Keep each workload's tuning cache in DIR/NAME, so that what was timed can be run again. DIR must be new.
+    #[arg(long, value_name = "DIR", requires = "tune")]
+    keep: Option<PathBuf>,
+    /// Draw the times over the floor in this SVG file.
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Write each JSON line of `hlofuse bench` to this file. With --tune they list every candidate's time.
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -87,9 +93,13 @@ pub fn run(options: &Options) -> Result<()> {
         time(&bench.with_file_name("examples").join("softmax.hlo"), &[no_cache])?;
     }
 
-    let mut failures = Vec::new();
+    let (mut failures, temporary) = (Vec::new(), tempfile::tempdir()?);
+    if let Some(folder) = &options.keep {
+        fs::create_dir(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    }
+    let caches = options.keep.as_deref().unwrap_or(temporary.path());
     for row in &mut rows {
-        let (module, cache) = (module_path(&bench, row), tempfile::tempdir()?);
+        let (module, cache) = (module_path(&bench, row), caches.join(row.name));
         let mut time = |flags: &[&OsStr]| {
             let timing =
                 time(&module, flags).map_err(|error| failures.push(format!("{}: {error:#}", row.name))).ok()?;
@@ -98,8 +108,8 @@ pub fn run(options: &Options) -> Result<()> {
         };
         row.ours = time(&[no_cache]);
         if options.tune {
-            row.tuned = time(&[tune, cache_dir, cache.path().as_ref()]);
-            row.warm = time(&[cache_dir, cache.path().as_ref()]).filter(|timing| timing.cached);
+            row.tuned = time(&[tune, cache_dir, cache.as_ref()]);
+            row.warm = time(&[cache_dir, cache.as_ref()]).filter(|timing| timing.cached);
         }
     }
     let peers: Vec<&str> = options.peers.iter().map(String::as_str).filter(|&peer| peer != "none").collect();
@@ -113,6 +123,9 @@ pub fn run(options: &Options) -> Result<()> {
     if options.tune {
         println!("\nCompile times in seconds, their ratios to XLA's, and what tuning gains in device microseconds.\n");
         print!("{}", table::render_tuning(&rows));
+    }
+    if let Some(path) = &options.chart {
+        fs::write(path, chart::render(&rows)).with_context(|| format!("cannot write {}", path.display()))?;
     }
     ensure!(failures.is_empty(), "some times are missing:\n{}", failures.join("\n"));
     Ok(())
@@ -165,8 +178,6 @@ fn time_peer(python: &Path, bench: &Path, peer: &str, rows: &mut [Row]) -> Resul
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     fn selected(only: &[&str]) -> Result<Vec<Row>> {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod chart;
 #[cfg(test)]
 mod dependency_order;
 mod deployment;

@@ -38,14 +38,20 @@ impl Row {
         Self { name, group, floor_us: None, ours: None, tuned: None, warm: None, peers: Vec::new() }
     }
 
-    /// The time of the fastest of `peers`, if all were timed.
-    fn best_of(&self, peers: &[&str]) -> Option<f64> {
+    /// The tuned time if there is one.
+    pub fn shown(&self) -> Option<&Timing> {
+        self.tuned.as_ref().or(self.ours.as_ref())
+    }
+
+    /// The time of the fastest of `peers`, if all were timed. With none, it is the floor.
+    pub fn best_of(&self, peers: &[&str]) -> Option<f64> {
         let time = |peer| Some(self.peers.iter().find(|it| it.peer == peer)?.device_us);
-        peers.iter().try_fold(f64::INFINITY, |best, &peer| Some(best.min(time(peer)?)))
+        let times = peers.iter().map(|&peer| time(peer)).collect::<Option<Vec<_>>>()?;
+        times.into_iter().reduce(f64::min).or(self.floor_us)
     }
 
     fn ratio_to(&self, peers: &[&str]) -> Option<f64> {
-        Some(self.ours.as_ref()?.device_us / self.best_of(peers)?)
+        Some(self.shown()?.device_us / self.best_of(peers)?)
     }
 }
 
@@ -66,6 +72,7 @@ pub fn render(rows: &[Row], peers: &[&str]) -> String {
     if peers.len() > 1 {
         rivals.push(("best", peers));
     }
+    rivals.extend((!peers.is_empty()).then_some(("floor", &[][..])));
     let mut header: Vec<String> =
         ["workload", "kernels", "compile s", "wall", "floor", "hlofuse"].map(String::from).into();
     header.extend(peers.iter().map(|peer| peer.to_string()));
@@ -74,7 +81,7 @@ pub fn render(rows: &[Row], peers: &[&str]) -> String {
 
     let mut lines = vec![header];
     for row in rows {
-        let ours = |field: fn(&Timing) -> f64, decimals| number(row.ours.as_ref().map(field), decimals);
+        let ours = |field: fn(&Timing) -> f64, decimals| number(row.shown().map(field), decimals);
         let mut line = vec![row.name.into(), ours(|it| it.kernels, 0), ours(|it| it.compile_s, 2)];
         line.extend([ours(|it| it.wall_us, 1), number(row.floor_us, 1), ours(|it| it.device_us, 1)]);
         line.extend(peers.chunks(1).map(|peer| number(row.best_of(peer), 1)));
@@ -177,14 +184,14 @@ mod tests {
             row("c", "h", None, 1.0, 2.0),
         ];
         let expected = "\
-| workload                | kernels | compile s | wall | floor | hlofuse |  xla | torch |          / xla |        / torch |         / best |
-| ----------------------- | ------- | --------- | ---- | ----- | ------- | ---- | ----- | -------------- | -------------- | -------------- |
-| a                       |       1 |      0.25 | 50.0 |   5.0 |    10.0 | 20.0 |  10.0 |          0.500 |          1.000 |          1.000 |
-| b                       |       1 |      0.25 | 50.0 |   5.0 |    40.0 |  5.0 |  10.0 |          8.000 |          4.000 |          8.000 |
-| c                       |       - |         - |    - |   5.0 |       - |  1.0 |   2.0 |              - |              - |              - |
-| geometric mean, g (2)   |         |           |      |       |         |      |       |          2.000 |          2.000 |          2.828 |
-| geometric mean, h (1)   |         |           |      |       |         |      |       |              - |              - |              - |
-| geometric mean, all (3) |         |           |      |       |         |      |       | 2.000 (2 only) | 2.000 (2 only) | 2.828 (2 only) |
+| workload                | kernels | compile s | wall | floor | hlofuse |  xla | torch |          / xla |        / torch |         / best |        / floor |
+| ----------------------- | ------- | --------- | ---- | ----- | ------- | ---- | ----- | -------------- | -------------- | -------------- | -------------- |
+| a                       |       1 |      0.25 | 50.0 |   5.0 |    10.0 | 20.0 |  10.0 |          0.500 |          1.000 |          1.000 |          2.000 |
+| b                       |       1 |      0.25 | 50.0 |   5.0 |    40.0 |  5.0 |  10.0 |          8.000 |          4.000 |          8.000 |          8.000 |
+| c                       |       - |         - |    - |   5.0 |       - |  1.0 |   2.0 |              - |              - |              - |              - |
+| geometric mean, g (2)   |         |           |      |       |         |      |       |          2.000 |          2.000 |          2.828 |          4.000 |
+| geometric mean, h (1)   |         |           |      |       |         |      |       |              - |              - |              - |              - |
+| geometric mean, all (3) |         |           |      |       |         |      |       | 2.000 (2 only) | 2.000 (2 only) | 2.828 (2 only) | 4.000 (2 only) |
 ";
         assert_eq!(render(&rows, &["xla", "torch"]), expected);
     }
