@@ -174,6 +174,11 @@ impl Arithmetic<'_> {
         unrounded.map_or_else(|| self.apply(&Op::Binary(op), &[total, element], ty), Ok)
     }
 
+    /// A total that has been [accumulated](Self::accumulate), as other operations may see it.
+    pub(crate) fn settled(&mut self, total: Element) -> Element {
+        if self.strict { self.with(|math| math.rounded(total)) } else { total }
+    }
+
     /// The form in which a loop or a reduction carries an element: as it is stored, but a 16-bit float as an
     /// unrounded `f32`.
     pub fn carried(&mut self, element: Element) -> SmallVec<[Value; 2]> {

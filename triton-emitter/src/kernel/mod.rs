@@ -276,7 +276,8 @@ impl<'a> Part<'a> {
                 let Computed::Results(results) = self.get(*reduce) else {
                     unreachable!("only a reduction has results")
                 };
-                results[*position]
+                let total = results[*position];
+                self.math().settled(total)
             }
         };
         Ok(Computed::Element(element))

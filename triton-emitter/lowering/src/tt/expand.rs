@@ -26,6 +26,11 @@ fn access(function: &Function, b: &mut Builder, op: &Op, operands: &[Value]) -> 
             let zero = b.int(ty.element(), 0);
             Some([b.load(pointers, mask, Some(zero))][..].into())
         }
+        // Triton leaves masked elements undefined, where they are 0 here.
+        OpKind::Load if let &[pointers, mask] = operands => {
+            let zero = b.int(function.ty(op.results[0]).element(), 0);
+            Some([b.load(pointers, Some(mask), Some(zero))][..].into())
+        }
         OpKind::Insert(view) => {
             let (pointers, mask) = addresses(b, operands[0], view, &operands[2..], function.ty(op.operands[1]).shape());
             b.store(pointers, operands[1], mask);

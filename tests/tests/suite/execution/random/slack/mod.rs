@@ -145,6 +145,7 @@ impl Analysis<'_> {
         };
         Some(match &instruction.op {
             Op::Tuple | Op::Copy | Op::OptBarrier => leaves,
+            Op::Convert if leaves[0].value.shape().compatible(instruction.shape.leaves()[0]) => leaves,
             Op::CopyStart => {
                 let context = Known::uniform(ArrayLiteral::zeros(ElementType::U32, []), OPEN);
                 [&leaves[..], &leaves, &[context]].concat()
