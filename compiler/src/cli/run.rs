@@ -79,6 +79,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                     (program, output::count(kernels.len(), "kernel") + &tuned)
                 }
             };
+            source.check_host_memory(&team, matches!(program.target, Platform::Host(_)))?;
             let inputs = inputs(arguments, &source, &team)?;
             output::note(format_args!("Running {what} on {place}{}.", team.describe(Some(&device))));
             let results = ranks::execute(&device, &program, &inputs[team.local()])?;
@@ -86,6 +87,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             (inputs, results)
         }
         None => {
+            source.check_calls()?;
+            source.check_host_memory(&team, true)?;
             let inputs = inputs(arguments, &source, &team)?;
             output::note(format_args!("Running on the reference evaluator{}.", team.describe(None)));
             let results = match team.is_counted() {
@@ -144,7 +147,6 @@ fn open(choice: DeviceChoice, team: &Team, is_saved: bool) -> Result<Option<(Dev
 /// The arguments of every rank, local or not.
 fn inputs(arguments: &Arguments, source: &Source, team: &Team) -> Result<PerRank> {
     let Some(path) = &arguments.inputs else { return source.random_arguments(team, arguments.seed) };
-    source.check_host_memory(team)?;
     let parameters = source.module().entry().signature().parameters;
     let shapes: Vec<_> = parameters.iter().flat_map(Shape::leaves).collect();
     let names = team.names("arg", team.all(), shapes.len());

@@ -13,7 +13,7 @@ use hlofuse::run::{self, RunError};
 use hlofuse::{Build, Compilation, Options};
 use hlofuse_autotuner::{Tuner, Tuning};
 use hlofuse_hlo_ir::eval::EvalError;
-use hlofuse_hlo_ir::{Module, ReadError, Shape, Span, excerpt};
+use hlofuse_hlo_ir::{Module, ReadError, Shape, Span, excerpt, passes};
 use hlofuse_stream_executor::program::FileError;
 use hlofuse_stream_executor::{DeviceDescription, Platform, Program, host};
 
@@ -115,21 +115,26 @@ impl Source {
         }
     }
 
-    /// Refuses a run whose arguments and results the host cannot hold, before any is made.
-    pub fn check_host_memory(&self, team: &Team) -> Result<()> {
+    /// Refuses a run whose arguments and results the host cannot hold, before any is made. A run `on_host` holds them twice.
+    pub fn check_host_memory(&self, team: &Team, on_host: bool) -> Result<()> {
         let signature = self.module.entry().signature();
         let arrays = signature.parameters.iter().chain([&signature.result]).flat_map(Shape::leaves);
         let each = arrays.fold(0, |sum: u64, array| sum.saturating_add(array.byte_size()));
-        let needed = each.saturating_mul(team.all().len() as u64);
+        let needed = each.saturating_mul(team.all().len() as u64 * (1 + u64::from(on_host)));
         let Some(free) = host::available_host_bytes() else { return Ok(()) };
         let [needs, has] = [needed, free].map(output::size);
         ensure!(needed <= free, "the arguments and results need {needs} of the host's memory, and {has} is free");
         Ok(())
     }
 
+    /// Holds the evaluator to the compiler's limit on calls, past which it would run for ages.
+    pub fn check_calls(&self) -> Result<()> {
+        passes::inline(&self.module).map(drop).map_err(|error| self.file.error(None, error))
+    }
+
     /// Those of every rank, local or not.
     pub fn random_arguments(&self, team: &Team, seed: u64) -> Result<PerRank> {
-        self.check_host_memory(team)?;
+        self.check_host_memory(team, false)?;
         let arguments = match team.is_counted() {
             true => ranks::random_arguments(&self.module, seed),
             false => run::random_arguments(&self.module, seed).map(|own| vec![own]),

@@ -46,6 +46,20 @@ fn each_limit_of_a_module_is_named() {
     negation("1000000000,1000000000").refuses(RUN, "is too large");
     negation("100000000,1000000").refuses(RUN, "more than 2^46 bytes");
 
+    let twice = |n| {
+        format!(
+            "c{} {{ x = f32[] parameter(0) y = f32[] call(x), to_apply=c{n} z = f32[] call(y), to_apply=c{n} }}\n",
+            n + 1
+        )
+    };
+    let calls = Folder::with(format!(
+        "c0 {{ x = f32[] parameter(0) y = f32[] sine(x) }}\n{}",
+        String::from_iter((0..60).map(twice))
+    ));
+    for command in [RUN, "run m.hlo --device evaluator"] {
+        calls.refuses(command, "more than 2000000 instructions");
+    }
+
     let folder = Folder::with("");
     File::create(folder.path("m.hlo")).unwrap().set_len((1 << 31) + 1).unwrap();
     folder.refuses(RUN, "over the limit of 2.0 GiB");
@@ -54,8 +68,8 @@ fn each_limit_of_a_module_is_named() {
 #[test]
 fn a_run_that_is_too_large_says_what_it_needs() {
     for device in ["host", "evaluator"] {
-        negation("1048576,1048576").refuses(&format!("run m.hlo --device {device}"), "need 8.0 TiB");
-        negation("32768,16384").refuses(&format!("run m.hlo --device {device}"), "need 4.0 GiB");
+        negation("1048576,1048576").refuses(&format!("run m.hlo --device {device}"), "need 16.0 TiB");
+        negation("16384,16384").refuses(&format!("run m.hlo --device {device}"), "need 4.0 GiB");
     }
     let warning = "warning: the program needs 8.0 TiB of device memory";
     negation("1048576,1048576").expect("compile m.hlo --emit program -o saved", 0, &[warning]);
