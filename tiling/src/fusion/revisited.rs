@@ -4,7 +4,7 @@
 
 use hlofuse_hlo_ir::{ArrayShape, Axes, Computation, Op};
 use hlofuse_stream_executor::DeviceDescription;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// The most elements that one block holds at once. Up to here, a block is quicker than a second launch.
 pub(super) const BLOCK_ELEMENTS: i64 = 1 << 15;
@@ -20,7 +20,7 @@ impl Revisited {
     pub fn new(computation: &Computation, device: &DeviceDescription) -> Self {
         let elements = |id| computation[id].shape.leaves().first().map_or(0, |array| array.element_count());
         // By instruction, the most elements that each of its own is spread over.
-        let (mut reach, mut shapes) = (vec![0; computation.len()], FxHashSet::default());
+        let (mut reach, mut found) = (vec![0; computation.len()], FxHashMap::default());
         for (id, instruction) in computation.iter().rev() {
             let own = if let Op::Broadcast { .. } = instruction.op { elements(id) } else { 0 }.max(reach[id.index()]);
             for &operand in &instruction.operands {
@@ -32,7 +32,15 @@ impl Revisited {
                 && let Some(input) = computation[instruction.operands[0]].shape.as_array()
                 && own >= input.element_count()
             {
-                shapes.insert(shape_of(input, dims.iter().copied()));
+                found.insert((instruction.operands[0], shape_of(input, dims.iter().copied())), input);
+            }
+        }
+        let mut shapes = FxHashSet::default();
+        for ((operand, shape @ (_, reduced)), input) in &found {
+            // No kernel holds both the rows and the columns of one array, so there the columns give way.
+            let is_of_rows = input.layout().minor_to_major.first().is_none_or(|minor| reduced.contains(minor));
+            if is_of_rows || !found.contains_key(&(*operand, shape_across(input, reduced))) {
+                shapes.insert(shape.clone());
             }
         }
         Self { shapes, cluster: device.max_cluster_size.into() }
@@ -45,7 +53,7 @@ impl Revisited {
 
     /// Whether this reduction runs across the rows of a revisited one, so that its kernel's blocks hold whole rows.
     pub fn is_across_rows(&self, input: &ArrayShape, reduced: &[usize]) -> bool {
-        self.shapes.contains(&shape_of(input, (0..input.rank()).filter(|dim| !reduced.contains(dim))))
+        self.shapes.contains(&shape_across(input, reduced))
     }
 }
 
@@ -53,4 +61,9 @@ fn shape_of(input: &ArrayShape, reduced: impl Iterator<Item = usize>) -> (Vec<i6
     let mut reduced: Axes = reduced.collect();
     reduced.sort_unstable();
     (input.dims().to_vec(), reduced)
+}
+
+/// The shape of the reduction of the other dimensions.
+fn shape_across(input: &ArrayShape, reduced: &[usize]) -> (Vec<i64>, Axes) {
+    shape_of(input, (0..input.rank()).filter(|dim| !reduced.contains(dim)))
 }

@@ -96,6 +96,25 @@ fn sums_along_rows_and_down_columns_read_their_array_once() {
 }
 
 #[test]
+fn row_and_column_sums_that_both_go_back_share_their_pass() {
+    for (rows, columns) in [(4096, 16384), (8192, 8192), (16384, 4096)] {
+        let whole = format!("f32[{rows},{columns}]");
+        let factored = module(&format!(
+            "x = {whole} parameter(0)  zero = f32[] constant(0)
+             along = f32[{rows}] reduce(x, zero), dimensions={{1}}, to_apply=sum
+             down = f32[{columns}] reduce(x, zero), dimensions={{0}}, to_apply=sum
+             alongs = {whole} broadcast(along), dimensions={{0}}
+             downs = {whole} broadcast(down), dimensions={{1}}
+             both = {whole} multiply(alongs, downs)
+             ROOT y = {whole} divide(x, both)"
+        ));
+        let fused = fuse(&factored, &DeviceDescription::h100(), &FusionOptions::default()).module;
+        let x = fused.entry().parameters()[0];
+        assert_eq!(fused.entry().iter().filter(|(_, it)| it.operands.contains(&x)).count(), 2, "{fused}");
+    }
+}
+
+#[test]
 fn siblings_that_read_one_array_share_a_kernel() {
     let siblings = module(
         "x = f32[4096,4096] parameter(0)  a = f32[4096,4096] abs(x)  b = f32[4096,4096] negate(x)  ROOT t = tuple(a, b)",
