@@ -118,6 +118,11 @@ impl ElementType {
         }
     }
 
+    /// Whether zero is among its values. Only `f8e8m0fnu`, whose values are powers of two, has none.
+    pub const fn has_zero(self) -> bool {
+        !matches!(self, F8E8M0FNU)
+    }
+
     /// How a real floating-point type is encoded.
     pub const fn float_format(self) -> Option<FloatFormat> {
         let (exponent_bits, mantissa_bits, bias, specials) = match self {

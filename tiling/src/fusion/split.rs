@@ -132,7 +132,9 @@ fn choose_for_dot(
     let extent = left.dims()[dim];
     let most = (i64::from(device.sm_count) / tiles).min(extent / MIN_DEPTH);
     let is_numeric = result.element_type().is_float() || result.element_type() == ElementType::S32;
-    if !is_numeric {
+    let can_be_padded =
+        |&operand: &InstrId| builder[operand].shape.as_array().is_some_and(|it| it.element_type().has_zero());
+    if !is_numeric || !instruction.operands.iter().all(can_be_padded) {
         return None;
     }
     if rows.min(columns) >= LARGE_SIDE && dot.lhs_contracting.len() == 1 {

@@ -257,7 +257,8 @@ impl<'a, 'm> Propagator<'a, 'm> {
         let Some((inner, axes)) = self.inner_index(id, index)? else { return Ok(self.graph.zero(result, id)) };
         let mut factors = [NodeId(0); 2];
         for (operand, factor) in factors.iter_mut().enumerate() {
-            let padding = self.graph.zero(self.region.array_of(instruction.operands[operand])?.element_type(), id);
+            let own = self.region.array_of(instruction.operands[operand])?.element_type();
+            let padding = self.graph.zero(if own.has_zero() { own } else { ElementType::F32 }, id);
             *factor = self.operand_or(id, operand, index, &inner, |_| Ok(padding))?;
         }
         let ty = accumulator_type(result, factors.map(|factor| self.graph.element_type(factor)));

@@ -177,6 +177,18 @@ fn a_skinny_product_is_split_along_its_depth() {
 }
 
 #[test]
+fn factors_that_cannot_be_zero_add_nothing_past_their_depth() {
+    for (rows, depth) in [(8, 5001), (64, 37)] {
+        let body = format!(
+            "x = f8e8m0fnu[{rows},{depth}] parameter(0)  y = f8e8m0fnu[{depth},64] parameter(1)
+             z = f64[{rows},64] dot(x, y), {MATRIX}"
+        );
+        let least = |_| 0.5f64.powi(127);
+        check(&Case::new(&body).filled("x", least).filled("y", least).exact());
+    }
+}
+
+#[test]
 fn a_deep_product_with_too_few_tiles_is_split_with_no_padding() {
     let body = format!(
         "x = bf16[256,16008] parameter(0)\ny = bf16[16008,256] parameter(1)\nz = f32[256,256] dot(x, y), {MATRIX}"

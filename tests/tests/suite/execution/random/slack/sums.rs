@@ -1,6 +1,6 @@
 //! The slack of sums of floats, and of sums of their products, which may be taken in any order.
 
-use hlofuse_hlo_ir::{DotAlgorithm, ElementType, Op, Precision};
+use hlofuse_hlo_ir::{BinaryOp, Computation, DotAlgorithm, ElementType, InstrId, Op, Precision, UnaryOp};
 
 use super::elementwise::precision;
 use super::{Analysis, EXACT, Known, OPEN, SAME_NUMBER, Step, is_address, numbers};
@@ -38,7 +38,28 @@ impl Known {
     }
 }
 
+/// Whether an instruction is exponentials with factors, as the weights of a softmax are.
+fn is_weights(computation: &Computation, id: InstrId) -> bool {
+    match computation[id].op {
+        Op::Unary(UnaryOp::Exp) => true,
+        Op::Convert | Op::Select | Op::Binary(BinaryOp::Multiply | BinaryOp::Divide) => {
+            computation[id].operands.iter().any(|&operand| is_weights(computation, operand))
+        }
+        _ => false,
+    }
+}
+
 impl Analysis<'_> {
+    /// For a dot that may stream, how large its sums can be before they are normalised, when each weight is up to 1.
+    fn unnormalised(&mut self, step: &Step) -> Option<Vec<f64>> {
+        let may_stream = !self.strict && matches!(step.instruction.op, Op::Dot(_));
+        let side = step.instruction.operands.iter().position(|&id| may_stream && is_weights(step.computation, id))?;
+        Some(self.shadow(step, self.add, |operand| match std::ptr::eq(operand, &step.operands[side]) {
+            true => vec![1.0; operand.value.len()],
+            false => operand.sizes(),
+        }))
+    }
+
     /// How many significant bits of a factor are sure to be kept.
     fn factor_digits(&self, step: &Step) -> u32 {
         use DotAlgorithm::*;
@@ -107,6 +128,7 @@ impl Analysis<'_> {
             } as f64
                 + 4.0;
 
+        let unnormalised = self.unnormalised(step);
         let slack = |i: usize| {
             let (size, reach, value) = (sizes[i], reaches[i], step.value.get_complex(i));
             let is_finite = value.0.is_finite() && value.1.is_finite();
@@ -114,7 +136,10 @@ impl Analysis<'_> {
             let room = grain / epsilon / if is_product { SPARE_BITS } else { 1.0 };
             let rounding = (terms * epsilon).exp_m1() + factor_error;
             let error = if is_exact && size <= room { 0.0 } else { reach - size + reach * rounding + terms * least };
-            if (reach + error).is_nan() || reach + error > greatest {
+            if (reach + error).is_nan()
+                || reach + error > greatest
+                || unnormalised.as_ref().is_some_and(|it| it[i] > greatest)
+            {
                 OPEN
             } else if !sums[i].is_finite() || (ty.is_complex() && !is_finite) {
                 // An infinite factor makes much of the sign of a factor near zero.
