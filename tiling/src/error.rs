@@ -63,6 +63,9 @@ pub enum Constraint {
         /// The most that they can hold.
         limit: i64,
     },
+    /// Reductions along different axes need one another, and too few of those axes are resident.
+    #[error("its reductions along different dimensions need one another, and too little of their array fits one tile")]
+    Nesting,
     /// Products cannot be multiplied a tile at a time in this way.
     #[error("{0}")]
     Product(&'static str),

@@ -2,9 +2,13 @@
 //!
 //! Reductions and stores that run over the same looped axis share a loop unless one needs the other's result. What does
 //! not vary along a loop's axis is computed before the loop; what does is computed again in each loop that needs it.
+//!
+//! So where reductions along different looped axes need one another, a loop lies inside a loop over its own axis. Each
+//! such turn multiplies both the code and its running time, and only one is allowed for an axis.
 
 use rustc_hash::FxHashSet;
 
+use crate::Constraint;
 use crate::graph::{Node, NodeId, Nodes, TileGraph, deeper};
 use crate::indexing::{AxisId, AxisSet};
 
@@ -30,16 +34,34 @@ pub enum Step {
     },
 }
 
+/// The loops round a step.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Loops {
+    pub axes: AxisSet,
+    /// The axes that two of them run over.
+    pub twice: AxisSet,
+}
+
+impl Loops {
+    /// These loops, and one over `axis` inside them.
+    pub fn and(self, axis: AxisId) -> Self {
+        Self { axes: self.axes | axis.into(), twice: self.twice | (self.axes & axis.into()) }
+    }
+}
+
 impl TileGraph {
     /// The program of one block, when it loops over the tiles of the `looped` axes.
-    pub fn steps(&self, looped: AxisSet) -> Vec<Step> {
+    ///
+    /// It fails with [`Constraint::Nesting`] if three loops over one axis would lie inside one another.
+    pub fn steps(&self, looped: AxisSet) -> Result<Vec<Step>, Constraint> {
         let job = |(position, store): (usize, &crate::graph::Store)| Job {
             action: Step::Store(position),
             needs: self.store_operands(store),
             loops: store.axes & looped,
         };
         let nester = Nester { graph: self, looped };
-        nester.scope(self.stores().iter().enumerate().map(job).collect(), vec![false; self.ids().len()])
+        let jobs = self.stores().iter().enumerate().map(job).collect();
+        nester.scope(jobs, vec![false; self.ids().len()], Loops::default())
     }
 
     /// Moves each store among `steps` up to its operands, so that it neither waits for later reductions nor keeps
@@ -69,7 +91,7 @@ struct Nester<'a> {
 }
 
 impl Nester<'_> {
-    fn scope(&self, jobs: Vec<Job>, mut available: Vec<bool>) -> Vec<Step> {
+    fn scope(&self, jobs: Vec<Job>, mut available: Vec<bool>, around: Loops) -> Result<Vec<Step>, Constraint> {
         let graph = self.graph;
         let (inner, here): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(|job| !job.loops.is_empty());
 
@@ -106,21 +128,25 @@ impl Nester<'_> {
             let mut ready: Vec<Job> = waiting.extract_if(.., |job| job.0 == wave).map(|job| job.1).collect();
             while let Some(axis) = ready.iter().filter_map(|job| job.loops.iter().next()).min() {
                 let members = ready.extract_if(.., |job| job.loops.contains(axis)).collect();
-                self.enter(axis, members, &available, &waves, &mut steps);
+                self.enter(axis, around, members, &available, &waves, &mut steps)?;
             }
         }
         steps.extend(here.into_iter().map(|job| job.action));
-        steps
+        Ok(steps)
     }
 
     fn enter(
         &self,
         axis: AxisId,
+        around: Loops,
         mut jobs: Vec<Job>,
         available: &[bool],
         own: &[Option<usize>],
         steps: &mut Vec<Step>,
-    ) {
+    ) -> Result<(), Constraint> {
+        if around.twice.contains(axis) {
+            return Err(Constraint::Nesting);
+        }
         let mut carried = Vec::new();
         for job in &mut jobs {
             if let Step::Accumulate(reduce) = job.action {
@@ -132,7 +158,8 @@ impl Nester<'_> {
             job.loops = job.loops - axis.into();
         }
         let inside = self.graph.ids().map(|id| available[id.index()] && !self.graph.axes(id).contains(axis)).collect();
-        steps.push(Step::Loop { axis, carried, body: deeper(|| self.scope(jobs, inside)) });
+        steps.push(Step::Loop { axis, carried, body: deeper(|| self.scope(jobs, inside, around.and(axis)))? });
+        Ok(())
     }
 
     fn loops_of(&self, id: NodeId) -> AxisSet {

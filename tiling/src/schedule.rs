@@ -233,6 +233,11 @@ impl Schedule {
             if elements > element_limit(threads) {
                 return Err(Constraint::Elements { elements, threads, limit: element_limit(threads) });
             }
+            // Only a loop over another axis can bring a loop inside one over its own.
+            let looped = tile.axes(part, Coverage::Looped);
+            if looped.iter().count() > 1 {
+                part.steps(looped)?;
+            }
         }
         match self.product {
             _ if self.traversal.is_plain() => {}

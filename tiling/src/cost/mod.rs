@@ -97,7 +97,9 @@ impl<'a> CostModel<'a> {
 
     /// The schedule predicted to be fastest.
     pub fn best(&mut self) -> Candidate {
-        self.choose(&[], None, true)
+        let best = self.choose(&[], None, true);
+        // Where few schedules are valid, fusion has gone by the one that the quick search finds.
+        if best.schedule.verify(self.tiled, self.device).is_ok() { best } else { self.quick() }
     }
 
     /// A good schedule, found in a fraction of the time.

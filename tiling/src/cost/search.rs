@@ -33,7 +33,8 @@ pub(super) struct Search<'a> {
     pub part: Part<'a>,
     /// The least and greatest size along each axis.
     bounds: Vec<(i64, i64)>,
-    works: Vec<(AxisSet, Work)>,
+    /// By the looped axes. There is no work for those that have no loop nest.
+    works: Vec<(AxisSet, Option<Work>)>,
     scores: FxHashMap<(Tile, u32, Traversal), f64>,
 }
 
@@ -68,16 +69,22 @@ impl<'a> Search<'a> {
 
     fn work(&mut self, tile: &Tile) -> usize {
         let graph = self.part.graph;
-        let looped = self.part.local.iter().filter(|&axis| tile.count(graph, axis) > 1).collect();
+        self.work_looping(self.part.local.iter().filter(|&axis| tile.count(graph, axis) > 1).collect())
+    }
+
+    fn work_looping(&mut self, looped: AxisSet) -> usize {
         self.works.iter().position(|known| known.0 == looped).unwrap_or_else(|| {
-            self.works.push((looped, Work::of(self.module, self.tiled, graph, looped)));
+            self.works.push((looped, Work::of(self.module, self.tiled, self.part.graph, looped).ok()));
             self.works.len() - 1
         })
     }
 
     pub fn estimate(&mut self, tile: &Tile, warps: u32, traversal: Traversal) -> Estimate {
         let work = self.work(tile);
-        self.part.time(&self.works[work].1, tile, warps, traversal)
+        match &self.works[work].1 {
+            Some(work) => self.part.time(work, tile, warps, traversal),
+            None => Estimate { time_us: f64::INFINITY, ..Estimate::default() },
+        }
     }
 
     pub fn largest(&self, tile: &Tile) -> i64 {
@@ -152,8 +159,10 @@ impl<'a> Search<'a> {
         let resident = self.whole_rows();
         let fits = self.largest(&resident) <= 1 << 16;
         let work = self.work(if fits { &resident } else { &least });
-        let indexer = self.part.graph.indexer();
-        let mut accesses: Vec<_> = self.works[work].1.accesses.iter().collect();
+        let has_nest = self.works[work].1.is_some();
+        let (work, indexer) =
+            (if has_nest { work } else { self.work_looping(AxisSet::EMPTY) }, self.part.graph.indexer());
+        let mut accesses: Vec<_> = self.works[work].1.iter().flat_map(|work| &work.accesses).collect();
         accesses.sort_by_key(|access| std::cmp::Reverse(indexer.volume(access.axes)));
         let mut orders: Vec<SmallVec<[AxisId; 6]>> = Vec::new();
         for access in accesses {
@@ -173,6 +182,12 @@ impl<'a> Search<'a> {
             let row = orders[0].first().filter(|&&axis| self.part.local.contains(axis) && self.is_sum_in_loop(axis));
             tiles.extend(row.map(|&axis| self.grown(&least, &[SmallVec::from_slice(&[axis])], MOST_ROW_ELEMENTS)));
             tiles.extend(fits.then(|| self.grown(&resident, &orders, 2048)));
+        }
+        // One looped axis always has a nest, and no climb leads there from tiles that have none.
+        for axis in self.part.local.iter().filter(|_| !has_nest) {
+            let mut tile = resident.clone();
+            tile.0[axis.index()] = least.size(axis);
+            tiles.push(tile);
         }
         let start = |tile: Tile| {
             let natural = (self.largest(&tile) / 1024).clamp(4, 32) as u32;

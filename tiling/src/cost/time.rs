@@ -8,6 +8,7 @@ use super::spread::Spread;
 use super::work::{Access, PerElement, Work};
 use crate::graph::TileGraph;
 use crate::indexing::{AxisId, AxisSet};
+use crate::nest::Loops;
 use crate::{Tile, Traversal, Window};
 
 /// The share of the memory's peak bandwidth that a streaming kernel reaches.
@@ -196,6 +197,10 @@ impl Run<'_> {
         axes.iter().map(|axis| self.tile.count(self.part.graph, axis) as f64).product()
     }
 
+    fn trips(&self, loops: Loops) -> f64 {
+        self.tiles(loops.axes) * self.tiles(loops.twice)
+    }
+
     fn spread(&self, axes: AxisSet) -> &Spread {
         self.spreads.iter().find(|spread| axes.is_subset(spread.axes)).unwrap_or(&self.spreads[0])
     }
@@ -210,7 +215,10 @@ impl Run<'_> {
     }
 
     fn goes_ahead(&self, access: &Access) -> bool {
-        self.traversal.loads_ahead && !access.is_store && access.axes.intersects(access.loops) && self.streams(access)
+        self.traversal.loads_ahead
+            && !access.is_store
+            && access.axes.intersects(access.loops.axes)
+            && self.streams(access)
     }
 
     fn block(&self, work: &Work) -> Block {
@@ -220,21 +228,21 @@ impl Run<'_> {
         for op in &work.slots {
             let slots = op.amount * self.held(op.axes);
             block.code += slots;
-            block.slots += slots * self.tiles(op.loops);
+            block.slots += slots * self.trips(op.loops);
         }
         for &loops in &work.waits {
             let streams = |access: &Access| access.loops == loops && access.fresh_bytes > 64.0 * L1_BYTES;
             let wait = if work.accesses.iter().any(streams) { MEMORY_CYCLES } else { CACHE_CYCLES };
             if work.accesses.iter().any(|access| access.loops == loops && self.goes_ahead(access)) {
-                block.hidden += self.tiles(loops) * wait;
+                block.hidden += self.trips(loops) * wait;
                 block.stalls += wait;
             } else {
-                block.stalls += self.tiles(loops) * wait;
+                block.stalls += self.trips(loops) * wait;
             }
-            block.slots += self.tiles(loops) * LOOP_SLOTS;
+            block.slots += self.trips(loops) * LOOP_SLOTS;
         }
         for exchange in &work.exchanges {
-            let (spread, times) = (self.spread(exchange.kept | exchange.reduced), self.tiles(exchange.loops));
+            let (spread, times) = (self.spread(exchange.kept | exchange.reduced), self.trips(exchange.loops));
             let warps = spread.along(exchange.reduced, |share| share.warps);
             let shuffles = spread.along(exchange.reduced, |share| share.lanes).log2();
             block.slots += times * self.held(exchange.kept) * exchange.slots * (shuffles + 1.5 * warps.log2());
@@ -242,7 +250,7 @@ impl Run<'_> {
             if warps > 1.0 {
                 block.stalls += times
                     * match is_cluster {
-                        true if exchange.loops.is_empty() => SEND_CYCLES,
+                        true if exchange.loops.axes.is_empty() => SEND_CYCLES,
                         true => SEND_CYCLES + CLUSTER_BARRIER_CYCLES,
                         false => BARRIER_CYCLES,
                     };
@@ -258,7 +266,7 @@ impl Run<'_> {
     }
 
     fn issue(&self, access: &Access, block: &mut Block) {
-        let (times, held) = (self.tiles(access.loops), self.held(access.axes));
+        let (times, held) = (self.trips(access.loops), self.held(access.axes));
         let elements = self.tile.elements(access.axes) as f64 / f64::from(self.traversal.cluster);
         let (spread, widest) = (self.spread(access.axes), self.part.width(access, self.traversal.windows));
         let fastest = access.by_stride.iter().find(|by| self.tile.size(by.0) > 1);
@@ -327,7 +335,8 @@ impl Run<'_> {
     /// The bytes that the access moves in all blocks: to or from memory, and through L2.
     fn traffic(&self, access: &Access, grid: AxisSet, running: f64) -> (f64, f64) {
         let volume = self.part.graph.indexer().volume(access.axes) as f64 * access.element_bytes * access.taken;
-        let requested = volume * self.tiles((grid | access.loops) - access.axes) * (1.0 - self.overlap(access));
+        let times = self.tiles((grid | access.loops.axes) - access.axes) * self.tiles(access.loops.twice);
+        let requested = volume * times * (1.0 - self.overlap(access));
         let run = self.run_bytes(access);
         // What a small tile leaves of a sector is mostly used by its neighbours, while it is still in L2.
         let is_dense = access.by_stride.first().is_none_or(|by| by.1 == 1);

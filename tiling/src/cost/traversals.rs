@@ -30,7 +30,7 @@ impl Search<'_> {
 
     /// Whether the part goes through its reduced axes more than once, unless it holds them.
     fn revisits(&self) -> bool {
-        let looped = self.part.graph.steps(self.part.local);
+        let Ok(looped) = self.part.graph.steps(self.part.local) else { return true };
         looped.iter().filter(|step| matches!(step, Step::Loop { .. })).count() > 1
     }
 

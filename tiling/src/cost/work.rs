@@ -6,7 +6,8 @@ use smallvec::SmallVec;
 use super::instructions;
 use crate::graph::{Node, NodeId, TileGraph, Write};
 use crate::indexing::{AxisId, AxisSet, Expr, Guard};
-use crate::{Step, TiledComputation, Window};
+use crate::nest::Loops;
+use crate::{Constraint, Step, TiledComputation, Window};
 
 /// The bytes of the widest access of one thread.
 const VECTOR_BYTES: f64 = 16.0;
@@ -22,7 +23,7 @@ type Shift = SmallVec<[(AxisId, i64); 4]>;
 #[derive(Clone, Copy)]
 pub(super) struct PerElement {
     pub axes: AxisSet,
-    pub loops: AxisSet,
+    pub loops: Loops,
     pub amount: f64,
 }
 
@@ -31,7 +32,7 @@ type Amounts = SmallVec<[PerElement; 4]>;
 pub(super) struct Access {
     pub offset: Expr,
     pub axes: AxisSet,
-    pub loops: AxisSet,
+    pub loops: Loops,
     pub element_bytes: f64,
     /// The bytes that no earlier access of the kernel has brought in.
     pub fresh_bytes: f64,
@@ -59,7 +60,7 @@ pub(super) struct Access {
 pub(super) struct Exchange {
     pub kept: AxisSet,
     pub reduced: AxisSet,
-    pub loops: AxisSet,
+    pub loops: Loops,
     pub slots: f64,
 }
 
@@ -69,7 +70,7 @@ pub(super) struct Work {
     pub accesses: Vec<Access>,
     pub exchanges: Vec<Exchange>,
     /// The loops round each wait for memory that nothing else in the block overlaps.
-    pub waits: SmallVec<[AxisSet; 4]>,
+    pub waits: SmallVec<[Loops; 4]>,
     /// The 32-bit words that are live together, at each point that may be the peak.
     pub pressures: Vec<Amounts>,
 }
@@ -82,7 +83,7 @@ struct Tally<'a> {
     unread_bytes: Vec<f64>,
     loaded: Vec<bool>,
     /// The input, offset and loops of each load so far.
-    earlier: Vec<(usize, Expr, AxisSet)>,
+    earlier: Vec<(usize, Expr, Loops)>,
     /// Whether a load so far has a guard that depends on data.
     picks: bool,
     /// Each computed node, with the times at which it was made and last used.
@@ -93,7 +94,12 @@ struct Tally<'a> {
 }
 
 impl Work {
-    pub fn of(module: &Module, tiled: &TiledComputation, part: &TileGraph, looped: AxisSet) -> Self {
+    pub fn of(
+        module: &Module,
+        tiled: &TiledComputation,
+        part: &TileGraph,
+        looped: AxisSet,
+    ) -> Result<Self, Constraint> {
         let nodes = part.ids().len();
         let unread_bytes =
             tiled.inputs().iter().map(|input| input.as_ref().map_or(0.0, |array| array.byte_size() as f64));
@@ -111,20 +117,20 @@ impl Work {
             peaks: Vec::new(),
             clock: 0,
         };
-        tally.steps(&part.steps(looped), AxisSet::EMPTY, &[]);
+        tally.steps(&part.steps(looped)?, Loops::default(), &[]);
         let Tally { mut work, lives, peaks, .. } = tally;
         for (time, mut words) in peaks {
             for &(id, ..) in lives.iter().filter(|&&(_, made, used)| made < time && time < used) {
-                add(&mut words, part.axes(id), AxisSet::EMPTY, word_count(part, id));
+                add(&mut words, part.axes(id), Loops::default(), word_count(part, id));
             }
             work.pressures.push(words);
         }
-        work
+        Ok(work)
     }
 }
 
 impl Tally<'_> {
-    fn steps(&mut self, steps: &[Step], loops: AxisSet, carried: &[NodeId]) {
+    fn steps(&mut self, steps: &[Step], loops: Loops, carried: &[NodeId]) {
         let part = self.part;
         let (start, first_life) = (self.clock, self.lives.len());
         let mut burst = Amounts::new();
@@ -133,7 +139,7 @@ impl Tally<'_> {
             match step {
                 Step::Compute(id) => {
                     if matches!(part.node(*id), Node::Load { .. }) {
-                        add(&mut burst, part.axes(*id), AxisSet::EMPTY, word_count(part, *id));
+                        add(&mut burst, part.axes(*id), Loops::default(), word_count(part, *id));
                     }
                     self.compute(*id, loops);
                 }
@@ -141,7 +147,7 @@ impl Tally<'_> {
                 Step::Accumulate(id) => self.combine_inputs(*id, loops),
                 Step::Store(position) => self.store(*position, loops),
                 Step::Loop { axis, carried: own, body } => {
-                    self.steps(body, loops | (*axis).into(), &[carried, own].concat());
+                    self.steps(body, loops.and(*axis), &[carried, own].concat());
                 }
             }
         }
@@ -150,7 +156,7 @@ impl Tally<'_> {
         }
         for &reduce in carried {
             let Node::Reduce { inputs, axes, .. } = part.node(reduce) else { continue };
-            add(&mut burst, part.axes(reduce) | *axes, AxisSet::EMPTY, inputs.len() as f64);
+            add(&mut burst, part.axes(reduce) | *axes, Loops::default(), inputs.len() as f64);
         }
         self.peaks.push((start + 1, burst));
         // What a loop uses from outside lives through all of it.
@@ -164,7 +170,7 @@ impl Tally<'_> {
         }
     }
 
-    fn compute(&mut self, id: NodeId, loops: AxisSet) {
+    fn compute(&mut self, id: NodeId, loops: Loops) {
         let (part, axes) = (self.part, self.part.axes(id));
         let slots = match part.node(id) {
             Node::Load { input, offset, guards } => {
@@ -185,7 +191,8 @@ impl Tally<'_> {
                 0.0
             }
             Node::Reduce { combiner, axes: reduced, inputs, .. } => {
-                if !self.work.waits.iter().any(|inner| (*inner - loops).intersects(*reduced)) {
+                let entered = |inner: &Loops| (inner.axes - loops.axes) | (inner.twice - loops.twice);
+                if !self.work.waits.iter().any(|inner| entered(inner).intersects(*reduced)) {
                     self.combine_inputs(id, loops);
                     self.peaks.push((self.clock, Amounts::new()));
                 }
@@ -203,14 +210,14 @@ impl Tally<'_> {
         self.lives.push((id, self.clock, self.clock));
     }
 
-    fn combine_inputs(&mut self, id: NodeId, loops: AxisSet) {
+    fn combine_inputs(&mut self, id: NodeId, loops: Loops) {
         let Node::Reduce { combiner, axes, inputs, .. } = self.part.node(id) else { return };
         let slots = instructions::of_combiner(self.module, *combiner);
         add(&mut self.work.slots, self.part.axes(id) | *axes, loops, slots);
         self.mark_used(inputs);
     }
 
-    fn store(&mut self, position: usize, loops: AxisSet) {
+    fn store(&mut self, position: usize, loops: Loops) {
         let store = &self.part.stores()[position];
         self.mark_used(&self.part.store_operands(store));
         for target in &store.targets {
@@ -240,7 +247,7 @@ impl Tally<'_> {
             let is_beside = !access.repeats && (other, loops) == (input, access.loops);
             is_beside && indexer.terms(offset) == indexer.terms(access.offset)
         });
-        let shift = |&(_, offset, _): &(usize, Expr, AxisSet)| {
+        let shift = |&(_, offset, _): &(usize, Expr, Loops)| {
             let mut left = indexer.offset(access.offset).saturating_sub(indexer.offset(offset)).saturating_abs();
             let steps = access.by_stride.iter().rev().map(|&(axis, stride)| {
                 let steps = left.saturating_add(stride / 2) / stride;
@@ -252,7 +259,7 @@ impl Tally<'_> {
         in_step.filter_map(shift).collect()
     }
 
-    fn access(&self, offset: Expr, guards: &[Guard], axes: AxisSet, ty: ElementType, loops: AxisSet) -> Access {
+    fn access(&self, offset: Expr, guards: &[Guard], axes: AxisSet, ty: ElementType, loops: Loops) -> Access {
         let indexer = self.part.indexer();
         let element_bytes = f64::from(ty.bits()) / 8.0;
         let strided = axes.iter().map(|axis| (axis, indexer.stride(offset, axis).abs())).filter(|axis| axis.1 != 0);
@@ -297,7 +304,7 @@ fn word_count(part: &TileGraph, id: NodeId) -> f64 {
     if matches!(part.node(id), Node::Load { .. }) { words } else { words.max(1.0) }
 }
 
-fn add(amounts: &mut Amounts, axes: AxisSet, loops: AxisSet, amount: f64) {
+fn add(amounts: &mut Amounts, axes: AxisSet, loops: Loops, amount: f64) {
     match amounts.iter_mut().find(|known| (known.axes, known.loops) == (axes, loops)) {
         Some(known) => known.amount += amount,
         None => amounts.push(PerElement { axes, loops, amount }),

@@ -11,7 +11,7 @@ use super::overrides::Overrides;
 use super::views::is_view;
 use super::{Boundary, FusionOptions, exchange};
 use crate::graph::{Combiner, Node, TileGraph};
-use crate::{CostModel, Region, TiledComputation, TilingError, TilingOptions};
+use crate::{Candidate, CostModel, Region, TiledComputation, TilingError, TilingOptions};
 
 /// The most inputs and outputs of a merged kernel.
 const MAX_ARGUMENTS: usize = 96;
@@ -102,8 +102,11 @@ impl<'a> Pricer<'a> {
             Ok(tiled) if is_limited && loses_tensor_cores(&tiled) => Err(Boundary::TensorCores),
             Ok(tiled) if is_limited && let Some(why) = exchange::obstacle(&tiled, self.computation) => Err(why),
             Ok(tiled) => {
-                let alone = CostModel::new(self.module, &tiled, self.device).quick().estimate;
-                Ok(alone.time_us + exchange::added_us(&tiled, alone, self.device))
+                let Candidate { schedule, estimate } = CostModel::new(self.module, &tiled, self.device).quick();
+                match schedule.verify(&tiled, self.device) {
+                    Err(_) if is_limited => Err(Boundary::TooLarge),
+                    _ => Ok(estimate.time_us + exchange::added_us(&tiled, estimate, self.device)),
+                }
             }
             Err(TilingError::TooLarge { .. }) => Err(Boundary::TooLarge),
             // It names an instruction of this group alone, so it is not kept.

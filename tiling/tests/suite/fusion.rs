@@ -4,7 +4,7 @@ use hlofuse_hlo_ir::{Module, Op, eval, verify};
 use hlofuse_stream_executor::DeviceDescription;
 use hlofuse_tiling::fusion::{Boundary, FusionOptions, Override, Unmet, fuse};
 
-use crate::{module, softmax};
+use crate::{module, sinkhorn, softmax};
 
 /// The opcodes inside each fusion that fusing `module` gives, and why it ends.
 fn fusions(module: &Module, strict: bool) -> Vec<(Vec<&'static str>, Boundary)> {
@@ -112,6 +112,11 @@ fn row_and_column_sums_that_both_go_back_share_their_pass() {
         let x = fused.entry().parameters()[0];
         assert_eq!(fused.entry().iter().filter(|(_, it)| it.operands.contains(&x)).count(), 2, "{fused}");
     }
+}
+
+#[test]
+fn many_turns_of_row_and_column_sums_of_small_matrices_are_one_kernel() {
+    assert_eq!(fusions(&sinkhorn(4096, 4, 40), false).len(), 1);
 }
 
 #[test]

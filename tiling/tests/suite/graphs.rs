@@ -100,5 +100,5 @@ fn an_operation_that_no_kernel_holds_is_named() {
 fn a_very_long_chain_does_not_overflow_the_stack() {
     let chain: String = (1..15_000).map(|i| format!("v{i} = f32[9] negate(v{})\n", i - 1)).collect();
     let tiled = tiled(&module(&format!("v0 = f32[9] parameter(0)\n{chain}")));
-    assert_eq!(tiled.parts()[0].steps(Default::default()).len(), 15_001);
+    assert_eq!(tiled.parts()[0].steps(Default::default()).unwrap().len(), 15_001);
 }

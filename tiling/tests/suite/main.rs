@@ -34,3 +34,17 @@ fn softmax(rows: i64, columns: i64) -> Module {
          ROOT y = {all} divide(e, totals)"
     ))
 }
+
+/// Makes the rows of each matrix sum to one, then its columns, and so on in turns.
+fn sinkhorn(batch: i64, side: i64, turns: usize) -> Module {
+    let all = format!("f32[{batch},{side},{side}]");
+    let turn = |i: usize| {
+        let (summed, kept, next) = (2 - i % 2, 1 + i % 2, i + 1);
+        format!(
+            "s{i} = f32[{batch},{side}] reduce(x{i}, zero), dimensions={{{summed}}}, to_apply=sum
+             b{i} = {all} broadcast(s{i}), dimensions={{0,{kept}}}
+             x{next} = {all} divide(x{i}, b{i})\n"
+        )
+    };
+    module(&format!("x0 = {all} parameter(0)  zero = f32[] constant(0)\n{}", (0..turns).map(turn).collect::<String>()))
+}

@@ -5,7 +5,7 @@ use hlofuse_tiling::{Constraint, CostModel, Coverage, Schedule, Step, Tile};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::{module, softmax, tiled};
+use crate::{module, sinkhorn, softmax, tiled};
 
 #[test]
 fn a_row_is_resident_while_it_fits_and_looped_beyond() {
@@ -24,7 +24,7 @@ fn independent_reductions_share_a_loop_and_dependent_ones_do_not() {
         let tiled = tiled(&module);
         let part = &tiled.parts()[0];
         let carried = |step| if let Step::Loop { carried, .. } = step { Some(carried.len()) } else { None };
-        part.steps(part.local_axes()).into_iter().filter_map(carried).collect::<Vec<_>>()
+        part.steps(part.local_axes()).unwrap().into_iter().filter_map(carried).collect::<Vec<_>>()
     };
     assert_eq!(loops(softmax(4, 100)), [1, 1, 0]);
     let both = module(
@@ -63,6 +63,32 @@ fn tiles_that_cannot_work_say_why() {
     assert_eq!(complete(&[2], 4), Err(Constraint::Rank { expected: 2, found: 1 }));
     assert_eq!(complete(&[2, 4096], 3), Err(Constraint::Warps { warps: 3, limit: 32 }));
     assert!(matches!(complete(&[1024, 4096], 4), Err(Constraint::Elements { elements: 4_194_304, .. })));
+}
+
+#[test]
+fn a_loop_inside_one_over_its_own_axis_is_priced_and_a_third_refused() {
+    let device = DeviceDescription::h100();
+    let predicted_us = |side, turns| {
+        let module = sinkhorn(1024, side, turns);
+        let tiled = tiled(&module);
+        CostModel::new(&module, &tiled, &device).completing(&[vec![1, 8, 8]], 1).map(|it| it.estimate.time_us)
+    };
+    // Each column's sum needs the sums of all rows, so the work grows with the cube of the side.
+    let growth = predicted_us(512, 2).unwrap() / predicted_us(128, 2).unwrap();
+    assert!(growth > 50.0, "{growth}");
+    assert_eq!(predicted_us(128, 40), Err(Constraint::Nesting));
+    assert!(predicted_us(8, 40).is_ok());
+}
+
+#[test]
+fn alternating_reductions_keep_an_axis_resident() {
+    for side in [4, 128, 2048] {
+        let (module, device) = (sinkhorn(64, side, 40), DeviceDescription::h100());
+        let tiled = tiled(&module);
+        let best = CostModel::new(&module, &tiled, &device).best().schedule;
+        assert_eq!(best.verify(&tiled, &device), Ok(()), "{side}");
+        assert!(best.tiles[0].axes(&tiled.parts()[0], Coverage::Looped).iter().count() < 2, "{side}");
+    }
 }
 
 proptest! {

@@ -140,7 +140,7 @@ impl<'a> Part<'a> {
         if self.fusion.schedule().traversal.windows {
             self.place_window(Window::of(self.fusion.tiled(), graph).expect("the schedule is verified"));
         }
-        let steps = graph.steps(tile.axes(graph, Coverage::Looped));
+        let steps = graph.steps(tile.axes(graph, Coverage::Looped))?;
         if self.fusion.schedule().traversal.cluster == 1 {
             return self.steps(&steps);
         }

@@ -48,8 +48,9 @@ macro_rules! shrunk {
 }
 
 shrunk! {
-    complex_extremes contracted_tie conversion_to_the_same_type order_of_nans padding_without_a_zero
-    power_of_signalling_nan streamed_sum_overflows strict_sum_of_sums total_order_reducer window_padding_is_not_init
+    complex_extremes contracted_tie conversion_to_the_same_type crossed_reductions_in_small_tiles order_of_nans
+    padding_without_a_zero power_of_signalling_nan streamed_sum_overflows strict_sum_of_sums total_order_reducer
+    window_padding_is_not_init
 }
 
 #[test]
