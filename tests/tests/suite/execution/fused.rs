@@ -94,6 +94,7 @@ fn fusions_with_several_roots_or_inside_another() {
 }
 
 /// With small tiles, a reduction is needed again, for other rows, inside the loop that accumulates it.
+/// With every axis looped, `c` makes that happen twice over, and the tiles are replaced.
 #[test]
 fn reductions_that_cross_are_resident_or_looped_along_each_axis() {
     let crossing = "crossing {
@@ -109,15 +110,20 @@ fn reductions_that_cross_are_resident_or_looped_along_each_axis() {
           spread_c = s32[8,3,4,17] broadcast(c), dimensions={1,2}
           w = s32[8,3,4,17] xor(z, spread_c)
           pairs = s32[8,3,4,17]{1,2,3,0} reduce-window(y, zero), window={size=1x1x1x2 pad=0_0x0_0x0_0x1_0}, to_apply=add_s32
-          ROOT out = (s32[8,3,4,17]{1,2,3,0}, s32[3,4,17], s32[8,3,4,17]) tuple(pairs, b, w)
+          ROOT out = (s32[8,3,4,17]{1,2,3,0}, s32[3,4,17], s32[8,3,4,17]) tuple(pairs, b, LAST)
         }";
-    for looped in 0..8 {
+    let mut replaced = Vec::new();
+    for (last, looped) in ["z", "w"].into_iter().flat_map(|last| (0..8).map(move |looped| (last, looped))) {
         let sizes = vec![[8, 2][looped & 1], [4, 1][looped >> 1 & 1], 2, [32, 4][looped >> 2]];
         let tiles = config(&[sizes.clone(), sizes[1..].into(), sizes], 1);
         let fusion = format!(
             "y = (s32[8,3,4,17]{{1,2,3,0}}, s32[3,4,17], s32[8,3,4,17]) fusion(x), kind=kCustom, calls=crossing, {tiles}"
         );
-        let compilation = Case::calling(crossing, &format!("x = s32[8,3,4,17] parameter(0)\n{fusion}")).check();
-        assert!(compilation.warnings().is_empty(), "{:?}", compilation.warnings());
+        let case = Case::calling(&crossing.replace("LAST", last), &format!("x = s32[8,3,4,17] parameter(0)\n{fusion}"));
+        for warning in case.check().warnings() {
+            assert!(warning.contains("tiled anew") && warning.contains("need one another"), "{warning}");
+            replaced.push((last, looped));
+        }
     }
+    assert_eq!(replaced, [("w", 7)]);
 }
