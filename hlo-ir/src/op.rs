@@ -1,5 +1,8 @@
 //! What an instruction does.
 
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::{
@@ -368,6 +371,13 @@ impl Op {
         ];
         let unary = UnaryOp::ALL.iter().copied().map(Unary);
         PLAIN.iter().cloned().chain(BinaryOp::ALL.iter().copied().map(Binary)).chain(unary)
+    }
+
+    /// The one of [`without_attributes`](Self::without_attributes) that has this opcode.
+    pub(crate) fn of_bare_opcode(opcode: &str) -> Option<Self> {
+        static BY_OPCODE: LazyLock<FxHashMap<&str, Op>> =
+            LazyLock::new(|| Op::without_attributes().map(|op| (op.opcode(), op)).collect());
+        BY_OPCODE.get(opcode).cloned()
     }
 
     /// Integers have only one order, so a comparison of them is read as one value however it is spelled.

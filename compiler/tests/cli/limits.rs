@@ -40,8 +40,19 @@ fn negation(dims: &str) -> Folder {
 fn each_limit_of_a_module_is_named() {
     const RUN: &str = "run m.hlo --device host";
     Folder::with("").refuses(RUN, "the text is empty");
+    Folder::with("\n".repeat(1 << 20) + "?").refuses(RUN, "line 1048577, column 1");
     Folder::with(&SOFTMAX[..SOFTMAX.len() - 4]).refuses(RUN, "the text ends here");
     Folder::with(format!("main {{ x = {}", "(".repeat(1 << 20))).refuses(RUN, "tuples nest over 64 deep");
+    let configured = |depth| {
+        let value = "[".repeat(depth) + &"]".repeat(depth);
+        Folder::with(format!(
+            "main {{ x = f32[] parameter(0)  y = f32[] negate(x), backend_config={{\"a\":{value}}} }}"
+        ))
+    };
+    assert!(configured(64).under_ulimit(MEMORY_CAP, "run m.hlo --device evaluator").status.success());
+    for depth in [65, 1 << 20] {
+        configured(depth).refuses(RUN, "in its backend config, values nest over 64 deep");
+    }
     negation(&["1"; 65].join(",")).refuses(RUN, "over 64 dimensions");
     negation("1000000000,1000000000").refuses(RUN, "is too large");
     negation("100000000,1000000").refuses(RUN, "more than 2^46 bytes");

@@ -13,10 +13,23 @@ pub(super) fn parse(text: &str) -> Result<Value, String> {
     value(&mut cursor, 0).and_then(|value| cursor.end().map(|()| value)).map_err(|error| error.message)
 }
 
+/// Fails if the config nests past the limit. Any other fault is left to whoever needs to read it.
+pub(crate) fn check_depth(config: &[u8]) -> Result<(), String> {
+    let may_be_too_deep = config.iter().filter(|byte| b"[{".contains(byte)).nth(MAX_DEPTH).is_some();
+    match may_be_too_deep.then(|| parse(&String::from_utf8_lossy(config))) {
+        Some(Err(message)) if message == too_deep() => Err(message),
+        _ => Ok(()),
+    }
+}
+
+fn too_deep() -> String {
+    format!("values nest over {MAX_DEPTH} deep")
+}
+
 fn value(cursor: &mut Cursor, depth: usize) -> Parsed<Value> {
     let start = cursor.here();
     match cursor.peek() {
-        _ if depth > MAX_DEPTH => Err(start.error(format_args!("values nest over {MAX_DEPTH} deep"))),
+        _ if depth > MAX_DEPTH => Err(start.error(too_deep())),
         Some(b'{') => {
             let members = cursor.list(|cursor| {
                 let name =

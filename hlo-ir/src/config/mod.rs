@@ -22,6 +22,7 @@
 mod json;
 mod messages;
 
+pub(crate) use json::check_depth;
 pub use messages::*;
 
 use crate::{BackendConfig, Instruction};

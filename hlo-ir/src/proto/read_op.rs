@@ -70,7 +70,7 @@ pub fn read_op(
         "async-start" => Op::AsyncStart { body: callee(0)? },
         "custom-call" => Op::CustomCall(custom_call(proto, called, attributes)?.into()),
         name => {
-            if let Some(op) = Op::without_attributes().find(|op| op.opcode() == name) {
+            if let Some(op) = Op::of_bare_opcode(name) {
                 op
             } else if let Some(opcode) = OtherOpcode::from_name(name) {
                 Op::Other(OtherOp { opcode, attributes, called: called.first().copied() }.into())

@@ -17,6 +17,12 @@ line 3, column 26: no instruction named `inptu` is defined earlier in this compu
 }
 
 #[test]
+fn an_error_does_not_copy_the_rest_of_a_long_line() {
+    let error = crate::parse(&format!("main {{ x = ? {}", "é".repeat(10_000))).unwrap_err();
+    assert!(error.source_line.len() < 200 && error.to_string().contains("é..."), "{error}");
+}
+
+#[test]
 fn a_shape_error_names_the_instruction_and_its_place() {
     let text = "main {\n  a = f32[4] parameter(0)\n  b = f32[8] parameter(1)\n  ROOT sum = f32[4] add(a, b)\n}";
     let expected = "\

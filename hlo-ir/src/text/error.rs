@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::lines::Lines;
 use crate::Span;
 
 /// The characters shown on each side of a fault. Dumps have lines of many thousands.
@@ -15,17 +16,16 @@ pub struct ParseError {
     pub message: String,
     /// Where.
     pub span: Span,
-    /// The whole line at fault.
+    /// The line at fault. A long one is cut shortly after the fault.
     pub source_line: String,
 }
 
 impl ParseError {
     pub(super) fn new(text: &str, offset: usize, message: String) -> Self {
-        let before = &text[..text.floor_char_boundary(offset)];
-        let line_start = before.rfind('\n').map_or(0, |newline| newline + 1);
-        let span =
-            Span { line: before.matches('\n').count() as u32 + 1, column: (before.len() - line_start) as u32 + 1 };
-        Self { message, span, source_line: text[line_start..].lines().next().unwrap_or_default().into() }
+        let offset = text.floor_char_boundary(offset);
+        let span = Lines::new(text).span(offset);
+        let line = &text[offset + 1 - span.column as usize..text.ceil_char_boundary(offset + 3 * CONTEXT)];
+        Self { message, span, source_line: line.lines().next().unwrap_or_default().into() }
     }
 }
 

@@ -3,6 +3,7 @@
 mod cursor;
 mod error;
 mod instruction;
+mod lines;
 mod literal;
 mod module;
 mod op;

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::cursor::{Cursor, Parsed};
 use super::error::{ParseError, did_you_mean};
 use super::instruction::Scope;
+use super::lines::Lines;
 use super::properties::Properties;
 use crate::read::MAX_INSTRUCTIONS;
 use crate::{Computation, ComputationId, FileLocation, Module, ProgramShape, Span, StackFrame};
@@ -36,9 +37,9 @@ pub fn parse(text: &str) -> Result<Module, ParseError> {
 
 fn parse_at_most(text: &str, room: usize) -> Result<Module, ParseError> {
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(newline, _)| newline + 1)).collect();
+    let lines = Lines::new(text);
     let mut parser =
-        Parser { module: Module::new("module"), computations: FxHashMap::default(), line_starts, nesting: 0, room };
+        Parser { module: Module::new("module"), computations: FxHashMap::default(), lines, nesting: 0, room };
     match parser.module(&mut Cursor::new(text)) {
         Ok(()) => Ok(parser.module),
         Err(error) if is_mlir(text) => Err(ParseError { message: MLIR_ADVICE.into(), ..error }),
@@ -54,17 +55,15 @@ fn is_mlir(text: &str) -> bool {
 pub(super) struct Parser<'a> {
     pub module: Module,
     computations: FxHashMap<&'a str, ComputationId>,
-    line_starts: Vec<usize>,
+    lines: Lines<'a>,
     nesting: usize,
     /// How many more instructions may be read.
     room: usize,
 }
 
 impl<'a> Parser<'a> {
-    pub fn span(&self, mut place: Cursor) -> Span {
-        let offset = place.offset();
-        let line = self.line_starts.partition_point(|&start| start <= offset);
-        Span { line: line as u32, column: (offset - self.line_starts[line - 1]) as u32 + 1 }
+    pub fn span(&mut self, mut place: Cursor) -> Span {
+        self.lines.span(place.offset())
     }
 
     pub fn count_instruction(&mut self, place: Cursor) -> Parsed {

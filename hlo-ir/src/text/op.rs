@@ -122,7 +122,7 @@ impl<'a> Parser<'a> {
                 if opcode == "async-done" { Op::AsyncDone } else { Op::AsyncUpdate }
             }
             _ => {
-                if let Some(op) = Op::without_attributes().find(|op| op.opcode() == opcode) {
+                if let Some(op) = Op::of_bare_opcode(opcode) {
                     op
                 } else if let Some(opcode) = OtherOpcode::from_name(opcode) {
                     let called = p.optional("to_apply", |cursor| self.computation_reference(cursor))?;

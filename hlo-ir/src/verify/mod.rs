@@ -142,6 +142,10 @@ fn check_computation(module: &Module, computation: &Computation) -> Result<(), V
         if instruction.shape.any_array(&|array| array.dims().contains(&ArrayShape::UNBOUNDED)) {
             return Err(fail("a dimension with no bound (`?`) is not supported".into()).unsupported());
         }
+        if let Some(config) = &instruction.backend_config {
+            crate::config::check_depth(config.bytes())
+                .map_err(|message| fail(format!("in its backend config, {message}")).unsupported())?;
+        }
         check_instruction(module, computation, instruction).map_err(|error| fail(error.0))?;
     }
     Ok(())
