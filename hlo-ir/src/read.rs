@@ -45,7 +45,13 @@ pub fn read(bytes: &[u8]) -> Result<Module, ReadError> {
         verify(&module).map_err(|error| ReadError::Invalid { error: error.into(), source_line: None })?;
         return Ok(module);
     }
-    encoding_rs::UTF_8.decode(bytes).0.parse()
+    let text = |bytes| encoding_rs::UTF_8.decode(bytes).0;
+    // Weights given in a module's place would take a minute to decode.
+    if text(&bytes[..bytes.len().min(4096)]).contains('\0') {
+        let message = "this is neither HLO text nor an HloModuleProto or HloProto".into();
+        return Err(ProtoError { message, instruction: None }.into());
+    }
+    text(bytes).parse()
 }
 
 /// Reads and verifies HLO text.

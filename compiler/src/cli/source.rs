@@ -55,9 +55,6 @@ impl Source {
 
     fn parse(file: File) -> Result<Self> {
         let module = hlofuse_hlo_ir::read(&file.bytes).map_err(|error| match error {
-            ReadError::Syntax(_) if file.text().contains('\0') => {
-                file.error(None, "this is neither HLO text nor an HloModuleProto or HloProto")
-            }
             ReadError::Syntax(error) => file.error(Some(error.span), error.message),
             // Without its span, the error prints no place of its own.
             ReadError::Invalid { mut error, .. } => file.error(error.span.take(), error),

@@ -23,6 +23,11 @@ fn an_error_does_not_copy_the_rest_of_a_long_line() {
 }
 
 #[test]
+fn a_binary_file_of_another_kind_says_so() {
+    assert!(message("\x08\0\0\0\0\0\0\0{\"w\":{}}").contains("neither HLO text nor"));
+}
+
+#[test]
 fn a_shape_error_names_the_instruction_and_its_place() {
     let text = "main {\n  a = f32[4] parameter(0)\n  b = f32[8] parameter(1)\n  ROOT sum = f32[4] add(a, b)\n}";
     let expected = "\
