@@ -24,6 +24,7 @@ pub fn parse_sharding(cursor: &mut Cursor) -> Parsed<xla::OpSharding> {
 }
 
 fn parse_leaf(cursor: &mut Cursor) -> Parsed<xla::OpSharding> {
+    let start = cursor.here();
     let mut sharding = xla::OpSharding::default();
     cursor.expect("{")?;
     if cursor.at("mesh") || cursor.at("maximal_mesh") {
@@ -51,6 +52,8 @@ fn parse_leaf(cursor: &mut Cursor) -> Parsed<xla::OpSharding> {
             }
         }
     }
+    // A proto is never written with a sharding that could not be read from it.
+    sharding_text(&sharding).map_err(|message| start.error(message))?;
     Ok(sharding)
 }
 

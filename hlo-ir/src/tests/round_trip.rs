@@ -60,6 +60,11 @@ fn an_axis_that_text_cannot_name_is_refused() {
     let at = proto.windows(4).position(|window| window == b"axis").unwrap();
     proto[at] = b'}';
     assert!(read(&proto).unwrap_err().to_string().contains("the name of a mesh's axis"));
+
+    for name in ["a/b", "a\u{14}"] {
+        let odd = module(&format!("main {{ x = f32[4] parameter(0), sharding={{mesh['{name}'=2], manual}} }}"));
+        assert!(odd.to_proto().unwrap_err().to_string().contains("the name of a mesh's axis"));
+    }
 }
 
 /// Whatever the bytes, reading gives a message or a module that can be written again.
