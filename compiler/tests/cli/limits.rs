@@ -40,7 +40,7 @@ fn negation(dims: &str) -> Folder {
 fn each_limit_of_a_module_is_named() {
     const RUN: &str = "run m.hlo --device host";
     Folder::with("").refuses(RUN, "the text is empty");
-    Folder::with("\n".repeat(1 << 20) + "?").refuses(RUN, "line 1048577, column 1");
+    Folder::with("\n".repeat(1 << 20) + "?").refuses(RUN, "m.hlo:1048577:1: expected a computation");
     Folder::with(&SOFTMAX[..SOFTMAX.len() - 4]).refuses(RUN, "the text ends here");
     Folder::with(format!("main {{ x = {}", "(".repeat(1 << 20))).refuses(RUN, "tuples nest over 64 deep");
     let configured = |depth| {
