@@ -111,7 +111,7 @@ fn needs(module: &Module, computation: &Computation) -> Vec<Need> {
         let passed = match &instruction.op {
             op if rearranges(op) && *op != Op::Bitcast => own,
             Op::Slice { .. } | Op::Pad { .. } | Op::Concatenate { .. } => own,
-            Op::Convert | Op::Binary(Add | Subtract | Multiply | Divide) if own == Need::Half => own,
+            Op::Convert | Op::Select | Op::Binary(Add | Subtract | Multiply | Divide) if own == Need::Half => own,
             // Nothing cancels among exponentials, so their sum is as good as its worst term.
             Op::Reduce { reducer, .. } if ReducerKind::of(&module[*reducer]) == ReducerKind::Add => Need::Term,
             _ => Need::All,

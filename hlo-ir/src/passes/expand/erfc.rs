@@ -147,7 +147,9 @@ fn erfc(graph: &mut Graph, narrow: InstrId) -> InstrId {
     }
     let tail = graph.unary(UnaryOp::Exp, logarithm.expect("there are coefficients"));
     let [zero, two] = [0.0, 2.0].map(|value| filled(graph, value));
-    let (is_negative, rest) = (graph.compare(Direction::Lt, x, zero), graph.binary(BinaryOp::Subtract, two, tail));
+    let below = Op::Compare { direction: Direction::Lt, total_order: false };
+    let is_negative = graph.add(below, Shape::array(ElementType::Pred, &dims[..]), [x, zero]);
+    let rest = graph.binary(BinaryOp::Subtract, two, tail);
     let result = graph.select(is_negative, rest, tail);
     graph.convert(result, graph.element_type(narrow))
 }
