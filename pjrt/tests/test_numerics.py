@@ -45,6 +45,15 @@ def test_random_bits_are_those_of_xla(algorithm):
         assert_array_equal(ours, theirs)
 
 
+def test_a_weighted_quantile_sums_along_what_it_has_sorted():
+    def quantiles(x, shares, weights):
+        return jnp.quantile(x, shares, axis=0, weights=weights, method="inverted_cdf")
+
+    x, weights = np.random.default_rng(0).uniform(0.1, 1, (2, 4, 3, 5)).astype(np.float32)
+    for ours, theirs in on_both(quantiles, x, np.array([0.25, 0.5, 0.75], np.float32), weights):
+        assert_array_equal(ours, theirs)
+
+
 def test_ragged_dot_and_its_gradients():
     def loss(x, w, sizes):
         return jnp.sin(lax.ragged_dot(x, w, sizes, precision="highest")).sum()

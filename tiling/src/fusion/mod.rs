@@ -13,6 +13,7 @@
 mod chains;
 mod complex;
 mod convolution;
+mod donated;
 mod exchange;
 mod groups;
 mod invert;
@@ -213,6 +214,7 @@ pub fn fuse_in(mut passes: PassManager, device: &DeviceDescription, options: &Fu
         priority::fuse_producers(&mut groups, &mut pricer);
         siblings::merge_neighbours(&mut groups, &mut pricer);
         sums::compute_once(module, &mut groups, &mut pricer);
+        donated::update_in_place(&mut groups, &mut pricer);
         small::merge_small(&mut groups, &mut pricer);
         unmet.extend(overrides.unmet(&groups));
         unfused.extend(std::mem::take(&mut attention.unfused));

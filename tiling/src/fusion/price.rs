@@ -68,6 +68,18 @@ impl<'a> Pricer<'a> {
         time_us
     }
 
+    /// Whether the group's kernel could write `output` over `input`.
+    pub fn may_overwrite(&self, members: &Members, output: InstrId, input: InstrId) -> bool {
+        let region = Region::between(self.module, self.computation, members.inputs.clone(), &members.outputs);
+        let places = members.outputs.binary_search(&output).ok().zip(members.inputs.binary_search(&input).ok());
+        let tiled = TiledComputation::new(&region, &TilingOptions::new(self.options.numerics));
+        places.zip(tiled.ok()).is_none_or(|((output, input), tiled)| tiled.may_overwrite(output, input))
+    }
+
+    pub fn can_tile(&mut self, members: &Members) -> bool {
+        self.price(members, false).is_ok()
+    }
+
     /// The time of a kernel that merging would make, or why it must not be made.
     pub fn time_of_merged(&mut self, members: &Members) -> Result<f64, Boundary> {
         let is_plain = |&id: &InstrId| match self.computation[id].op {

@@ -2,7 +2,8 @@
 
 use std::collections::BinaryHeap;
 
-use hlofuse_hlo_ir::{InstrId, Op};
+use hlofuse_hlo_ir::{Computation, InstrId, Op};
+use rustc_hash::FxHashSet;
 
 use super::groups::{GroupId, Groups, Members};
 use super::price::{Pricer, priority};
@@ -13,6 +14,9 @@ const NEIGHBOURS: usize = 2;
 
 /// Groups with more than this between them stay apart: the search would be long, and so would a buffer's life.
 const MAX_BETWEEN: usize = 64;
+
+/// An array this large is not written in two layouts at once: with its operands still alive, that sets the peak of memory.
+const HUGE_BYTES: u64 = 256 << 20;
 
 /// Two groups as one.
 struct Merge {
@@ -127,10 +131,20 @@ fn forces_copy(groups: &Groups, id: GroupId, partner: GroupId) -> bool {
 }
 
 /// Whether `later` needs a result of `earlier`, or that would take long to find out.
-fn follows(groups: &Groups, later: GroupId, earlier: GroupId) -> bool {
+pub(super) fn follows(groups: &Groups, later: GroupId, earlier: GroupId) -> bool {
     let reads_it = groups.producers(later).any(|producer| producer == earlier);
     groups[earlier].order < groups[later].order
         && (reads_it || between(groups, earlier, later, |id| groups.consumers(id)).is_none())
+}
+
+fn stores_huge_array_twice(computation: &Computation, members: &Members) -> bool {
+    let source = |&id: &InstrId| {
+        let is_moved = matches!(computation[id].op, Op::Copy | Op::Transpose { .. } | Op::Reshape);
+        is_moved.then(|| computation[id].operands[0])
+    };
+    let huge = members.outputs.iter().filter(|&&id| computation[id].shape.byte_size() >= HUGE_BYTES);
+    let mut seen = FxHashSet::default();
+    !huge.map(|&id| std::iter::successors(Some(id), source).last()).all(|value| seen.insert(value))
 }
 
 fn merge(groups: &mut Groups, pricer: &mut Pricer, a: GroupId, b: GroupId) -> Option<Merge> {
@@ -147,7 +161,7 @@ fn merge(groups: &mut Groups, pricer: &mut Pricer, a: GroupId, b: GroupId) -> Op
     let members = groups.joined(first, second, outputs.chain(groups[second].members.outputs.iter().copied()).collect());
     let apart = [pricer.time_of(groups, a), pricer.time_of(groups, b)];
     // A view is no kernel, and merging would make it one.
-    if apart.contains(&0.0) {
+    if apart.contains(&0.0) || stores_huge_array_twice(groups.computation, &members) {
         return None;
     }
     let time_us = pricer.time_of_merged(&members).ok()?;

@@ -58,38 +58,66 @@ pub(super) fn compute_once(module: &Module, groups: &mut Groups, pricer: &mut Pr
     for group in groups.ids() {
         note(&mut holders, groups, group, computation.len());
     }
-    let mut has_new_groups = false;
+    let (known, mut changed) = (groups.ids(), Vec::new());
     // Later sums come first, since a group that loads one may no longer need those before it.
     while let Some((sum, mut sharers)) = holders.pop_last() {
-        sharers.retain(|&group| groups.contains(group) && holds(groups, group, sum));
-        // A new group has the order of the one that it was cut from, and precedes it.
-        sharers.sort_by_key(|&group| (groups[group].order, Reverse(group)));
-        if sharers.len() > 1
-            && let Some(new) = share(groups, pricer, sum, &sharers)
-        {
-            note(&mut holders, groups, new, sum.index());
-            has_new_groups = true;
+        keep_holders(groups, sum, &mut sharers);
+        if sharers.len() > 1 {
+            let new = share(groups, Some(pricer), sum, &sharers);
+            new.into_iter().for_each(|new| note(&mut holders, groups, new, sum.index()));
+            changed.extend(sharers.into_iter().chain(new));
         }
     }
-    if has_new_groups {
+    // A sum that is now taken whole may read a sort or a scan as no tile can. Then that is stored too.
+    while let Some(group) = changed.pop() {
+        if groups.contains(group)
+            && let Some(line) = inner_line(computation, &groups[group].members)
+            && !pricer.can_tile(&groups[group].members)
+        {
+            let mut sharers = groups.ids();
+            keep_holders(groups, line, &mut sharers);
+            changed.extend(share(groups, None, line, &sharers).into_iter().chain(sharers));
+        }
+    }
+    if groups.ids().last() > known.last() {
         groups.restore_order();
     }
+}
+
+/// The last sort or scan whose results the group itself goes on with.
+fn inner_line(computation: &Computation, members: &Members) -> Option<InstrId> {
+    let is_used = |&line: &InstrId| {
+        let own = results(computation, line);
+        members.inside.iter().any(|&id| computation[id].operands.iter().any(|operand| own.contains(operand)))
+    };
+    let lines = members.inside.iter().filter(|&&id| matches!(computation[id].op, Op::Sort { .. } | Op::Scan(_)));
+    lines.copied().rfind(is_used)
+}
+
+/// The results of a variadic operation follow it.
+fn results(computation: &Computation, id: InstrId) -> Vec<InstrId> {
+    match computation[id].shape.as_tuple() {
+        Some(elements) => (1..=elements.len()).map(|n| InstrId::new(id.index() + n)).collect(),
+        None => vec![id],
+    }
+}
+
+/// Leaves the groups that compute `id`, the earliest first.
+fn keep_holders(groups: &Groups, id: InstrId, candidates: &mut Vec<GroupId>) {
+    candidates.retain(|&group| groups.contains(group) && holds(groups, group, id));
+    // A new group has the order of the one that it was cut from, and precedes it.
+    candidates.sort_by_key(|&group| (groups[group].order, Reverse(group)));
 }
 
 fn holds(groups: &Groups, group: GroupId, id: InstrId) -> bool {
     groups[group].members.inside.binary_search(&id).is_ok()
 }
 
-/// Lets the first of `sharers` store `sum`, or a new group before it, which is then returned.
-fn share(groups: &mut Groups, pricer: &mut Pricer, sum: InstrId, sharers: &[GroupId]) -> Option<GroupId> {
+/// Has a new group store `sum` for all `sharers`, and returns it. If a `pricer` prefers that, the first of them stores it.
+fn share(groups: &mut Groups, pricer: Option<&mut Pricer>, sum: InstrId, sharers: &[GroupId]) -> Option<GroupId> {
     let computation = groups.computation;
-    // The results of a variadic reduction follow it.
-    let results: Vec<InstrId> = match computation[sum].shape.as_tuple() {
-        Some(elements) => (1..=elements.len()).map(|n| InstrId::new(sum.index() + n)).collect(),
-        None => vec![sum],
-    };
-    let results: Vec<InstrId> =
-        results.into_iter().filter(|&id| sharers.iter().any(|&group| holds(groups, group, id))).collect();
+    let mut results = results(computation, sum);
+    results.retain(|&id| sharers.iter().any(|&group| holds(groups, group, id)));
     let loading = |members: &Members| {
         let outputs = members.outputs.iter().copied().filter(|id| !results.contains(id)).collect();
         Members::behind(computation, outputs, |id| results.contains(&id) || members.inputs.binary_search(&id).is_ok())
@@ -100,10 +128,11 @@ fn share(groups: &mut Groups, pricer: &mut Pricer, sum: InstrId, sharers: &[Grou
     let together = computing([&old.outputs[..], &results].concat());
     let (alone, rest) = (computing(results.clone()), loading(&old));
 
-    let mut time = |members: &Members| pricer.time_of_merged(members).unwrap_or(f64::INFINITY);
-    let stays_together = together.outputs == old.outputs
-        || rest.outputs.is_empty()
-        || (may_merge(groups, first) && time(&together) < time(&alone) + time(&rest));
+    let is_faster_together = |pricer: &mut Pricer| {
+        let mut time = |members: &Members| pricer.time_of_merged(members).unwrap_or(f64::INFINITY);
+        together.outputs == old.outputs || (may_merge(groups, first) && time(&together) < time(&alone) + time(&rest))
+    };
+    let stays_together = rest.outputs.is_empty() || pricer.is_some_and(is_faster_together);
     let mut former = Vec::new();
     for &group in &sharers[1..] {
         let members = loading(&groups[group].members);

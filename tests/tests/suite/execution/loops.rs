@@ -283,6 +283,30 @@ fn donated_state_is_not_copied() {
     }
 }
 
+/// Every thread reads the count, and the running mean follows a reduction whose result is needed too.
+#[test]
+fn small_donated_state_is_not_copied() {
+    let compilation = Case::module(
+        "HloModule counted, input_output_alias={ {0}: (0, {}, may-alias), {1}: (1, {}, may-alias), {2}: (2, {}, may-alias) }
+        add { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = s32[] add(a, b) }
+        ENTRY main {
+          weights = s32[300,301] parameter(0)
+          count = s32[] parameter(1)
+          running = s32[300] parameter(2)
+          one = s32[] constant(1)
+          later = s32[] add(count, one)
+          rates = s32[300,301] broadcast(later), dimensions={}
+          moved = s32[300,301] multiply(weights, rates)
+          sums = s32[300] reduce(weights, one), dimensions={1}, to_apply=add
+          squares = s32[300] multiply(running, running)
+          mean = s32[300] subtract(squares, sums)
+          ROOT out = (s32[300,301], s32[], s32[300], s32[300]) tuple(moved, later, mean, sums)
+        }",
+    )
+    .check();
+    assert_eq!(count(&compilation, Kind::Copy), 0, "{}", compilation.fused());
+}
+
 #[test]
 fn a_result_in_another_layout_is_copied_into_place_only_if_it_must_be() {
     for (kind, copies) in [("may", 0), ("must", 1)] {
