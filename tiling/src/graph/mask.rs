@@ -38,8 +38,8 @@ pub struct Mask {
     pub skipping: Skipping,
     /// Under a finite mask, they may be only if each row's greatest score turns out to be above this.
     pub floor: Option<f64>,
-    /// Under a mask that is added to the products, they may be only if no element of a query or a key is larger.
-    pub factor_bound: Option<f64>,
+    /// Where a masked score still depends on this product, they may be only if no element of its factors is larger.
+    pub factor_bound: Option<(NodeId, f64)>,
     /// They may be only if these are 0 everywhere. Each is what a weight comes to where it is masked.
     pub vanishing: Vec<NodeId>,
 }
@@ -109,11 +109,10 @@ impl Mask {
         let (product, score, sums) = (softmax.scoring.reduce, softmax.score, &softmax.sums);
         let mut search = Search::new(graph, axes);
         search.score(score, MAX_DEPTH);
-        let depth = graph.indexer().volume(graph.node(product).reduced_axes()) as f64;
         let factor_bounds = FACTOR_BOUND_EXPONENTS.rev().map(|exponent| Some(2f64.powi(exponent)));
         let factor_bound = std::iter::once(None)
             .chain(factor_bounds)
-            .find(|bound| search.stays_masked(bound.map(|bound| (product, depth * bound * bound))));
+            .find(|bound| search.stays_masked(bound.map(|bound| (product, bound))));
         let has_no_weight = factor_bound.is_some() && sums.iter().all(|sum| sum.keeps_zeros(graph));
 
         let may_mask = |&id: &NodeId| match graph.node(id) {
@@ -133,7 +132,7 @@ impl Mask {
             Skipping::Never
         };
         let floor = (skipping == Skipping::BesideLiveKeys).then_some(search.highest_fill / 2.0);
-        let factor_bound = factor_bound.flatten().filter(|_| skipping != Skipping::Never);
+        let factor_bound = factor_bound.flatten().filter(|_| skipping != Skipping::Never).map(|bound| (product, bound));
         Self { limits: search.limits, skipping, floor, factor_bound, vanishing: Vec::new() }
     }
 
@@ -171,7 +170,7 @@ impl<'a> Search<'a> {
         Self { graph, rows, keys, limits, masks, highest_fill: f64::NEG_INFINITY, added, is_whole: true }
     }
 
-    /// Whether masked scores stay far below the floor, given this bound on the first product.
+    /// Whether masked scores stay far below the floor, given this bound on the first product's factors.
     fn stays_masked(&self, given: Option<(NodeId, f64)>) -> bool {
         let bounds = Bounds { graph: self.graph, given };
         let added: Option<f64> = self.added.iter().map(|&term| bounds.ceiling(term)).sum();

@@ -11,7 +11,7 @@ const MAX_DEPTH: u32 = 8;
 #[derive(Clone, Copy)]
 pub(in crate::graph) struct Bounds<'a> {
     pub graph: &'a TileGraph,
-    /// A reduction, and a bound on its absolute value that is taken as given.
+    /// A product, and a bound on its factors' absolute values that is taken as given.
     pub given: Option<(NodeId, f64)>,
 }
 
@@ -56,7 +56,10 @@ impl Bounds<'_> {
         let depth = depth.checked_sub(1)?;
         let of = |operand| self.magnitude_within(operand, depth);
         let bound = match self.graph.node(id) {
-            Node::Reduced { reduce, .. } => self.given.filter(|given| given.0 == *reduce)?.1,
+            &Node::Reduced { reduce, .. } => {
+                let depth = self.graph.indexer().volume(self.graph.node(reduce).reduced_axes());
+                depth as f64 * self.given.filter(|given| given.0 == reduce)?.1.powi(2)
+            }
             Node::Map { op, operands } => match (op, &operands[..]) {
                 (Op::Convert | Op::Unary(Abs | Negate), &[a]) => of(a)?,
                 (Op::Unary(Tanh), &[a]) => of(a)?.min(1.0),

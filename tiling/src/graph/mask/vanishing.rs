@@ -6,7 +6,7 @@
 use hlofuse_hlo_ir::{BinaryOp, Op};
 use rustc_hash::FxHashMap;
 
-use super::{Bounds, Limit, MAX_DEPTH, Mask, Search, Skipping};
+use super::{Bounds, FACTOR_BOUND_EXPONENTS, Limit, MAX_DEPTH, Mask, Search, Skipping};
 use crate::graph::{Dot, Node, NodeId, Nodes, TileGraph};
 use crate::indexing::{AxisId, AxisSet};
 
@@ -56,7 +56,6 @@ impl Mask {
         if !is_only_multiplied {
             return mask;
         }
-        let mut decisive = Vec::new();
         // The statuses speak for one range of keys in each tile.
         let is_fixed = |limit: &&Limit| {
             let (atoms, scalars) = (limit.sum.atoms.iter(), limit.sum.scalars.iter());
@@ -64,18 +63,27 @@ impl Mask {
                 atoms.map(|term| graph.indexer().atom_axes(term.0)).chain(scalars.map(|term| graph.axes(term.0)));
             !axes.collect::<AxisSet>().intersects(graph.local_axes())
         };
-        for limit in mask.limits.iter().filter(is_fixed).collect::<Vec<_>>() {
-            let mut masking = Masking { graph, limit, axes, known: FxHashMap::default() };
-            let premises: Option<Vec<_>> = over_keys.iter().map(|dot| masking.zero(dot.factors[0])).collect();
-            if let Some(premises) = premises.map(|each| each.concat()).filter(|all| all.is_empty() || !may_empty_rows) {
-                mask.vanishing.extend(premises);
-                decisive.push(limit.clone());
+        let fixed = Vec::from_iter(mask.limits.iter().filter(is_fixed).cloned());
+        // The slope of a soft cap multiplies a masked gradient, which stays 0 only while the score is no NaN.
+        let scoring = dots.iter().filter(|dot| !dot.contracted.contains(keys));
+        let bounds = scoring.map(|dot| Some((dot.reduce, 2f64.powi(*FACTOR_BOUND_EXPONENTS.end()))));
+        for given in [None].into_iter().chain(bounds) {
+            let mut decisive = Vec::new();
+            for limit in &fixed {
+                let mut masking = Masking { graph, limit, axes, given, known: FxHashMap::default() };
+                let premises: Option<Vec<_>> = over_keys.iter().map(|dot| masking.zero(dot.factors[0])).collect();
+                if let Some(premises) = premises.map(|it| it.concat()).filter(|all| all.is_empty() || !may_empty_rows) {
+                    mask.vanishing.extend(premises);
+                    decisive.push(limit.clone());
+                }
             }
-        }
-        if !decisive.is_empty() {
-            (mask.limits, mask.skipping) = (decisive, Skipping::Always);
+            if decisive.is_empty() {
+                continue;
+            }
+            (mask.limits, mask.skipping, mask.factor_bound) = (decisive, Skipping::Always, given);
             mask.vanishing.sort_unstable();
             mask.vanishing.dedup();
+            break;
         }
         mask
     }
@@ -85,6 +93,7 @@ struct Masking<'a> {
     graph: &'a mut TileGraph,
     limit: &'a Limit,
     axes: [AxisId; 2],
+    given: Option<(NodeId, f64)>,
     known: FxHashMap<NodeId, Masked>,
 }
 
@@ -131,7 +140,8 @@ impl Masking<'_> {
         let Node::Map { op, operands } = self.graph.node(id).clone() else { return Masked::Unknown };
         let ty = self.graph.element_type(id);
         let is_zero = |this: &mut Self, id: NodeId| this.zero(id).is_some_and(|premises| premises.is_empty());
-        let is_bounded = |this: &Self, id: NodeId| Bounds { graph: this.graph, given: None }.magnitude(id).is_some();
+        let is_bounded =
+            |this: &Self, id: NodeId| Bounds { graph: this.graph, given: this.given }.magnitude(id).is_some();
         // The operand whose zero makes the result zero.
         let scaled = match (&op, &operands[..]) {
             (Op::Select, &[condition, _, b]) if self.needs_limit(condition, true) => return self.masked(b),

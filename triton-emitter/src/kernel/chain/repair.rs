@@ -109,8 +109,9 @@ impl<'a> Part<'a> {
         let over_keys = dots.iter().filter(|own| own.dot.contracted.contains(keys));
         let finite = |node| Scan { node, bound: f32::MAX.into(), axis: keys, range, known };
         let mut scans: Vec<Scan> = over_keys.map(|own| finite(own.dot.factors[1])).collect();
-        let bounded =
-            chain.mask.factor_bound.into_iter().flat_map(|bound| dots[0].dot.factors.map(|node| (node, bound)));
+        let bounded = chain.mask.factor_bound.into_iter().flat_map(|(product, bound)| {
+            self.nest().dot(product).expect("the product is of the chain").dot.factors.map(|node| (node, bound))
+        });
         for (node, bound) in bounded.chain(chain.mask.vanishing.iter().map(|&node| (node, 0.0))) {
             let (axis, range) =
                 if self.graph.axes(node).contains(keys) { (keys, [zero, all]) } else { (rows, own_rows) };

@@ -66,11 +66,14 @@ spellings! {
 /// A tile that is skipped has weights of 0, and 0 times infinity is NaN.
 #[test]
 fn what_is_not_finite_reaches_the_gradients_through_skipped_tiles() {
-    let programs = programs(&module!(causal));
-    for (argument, at, value) in [(0, 5, f64::NAN), (1, 4150, f64::NAN), (2, 4150, f64::NAN), (3, 5, f64::INFINITY)] {
-        let case = module!(causal);
-        let (name, old) = (format!("arguments_{argument}_.1"), case.arguments[argument].clone());
-        case.filled(&name, |i| if i == at { value } else { old.get_f64(i) }).check_with(&[&programs[0], &programs[1]]);
+    for make in [|| module!(causal), || module!(capped_window)] {
+        let (plain, programs) = (make(), programs(&make()));
+        let faults = [(0, 5, f64::NAN), (1, 4150, f64::NAN), (2, 4150, f64::NAN), (3, 5, f64::INFINITY)];
+        for (argument, at, value) in faults {
+            let (name, old) = (format!("arguments_{argument}_.1"), &plain.arguments[argument]);
+            let case = make().filled(&name, |i| if i == at { value } else { old.get_f64(i) });
+            case.check_with(&[&programs[0], &programs[1]]);
+        }
     }
 }
 
