@@ -76,6 +76,7 @@ fn insert(thunks: &mut Vec<Thunk>, follow: &mut dyn FnMut(&Thunk, &Launch) -> Ve
 impl Sweep {
     fn new(path: &str, device: &DeviceDescription, count: usize, seen: &mut HashSet<String>) -> Outcome<Self> {
         let module: Module = std::fs::read_to_string(path)?.parse()?;
+        let source = path.rsplit("hlo/").next().unwrap_or(path).trim_end_matches(".hlo");
         let compilation = hlofuse::compile(&module, device, &hlofuse::Options::default())?;
         let (fused, mut program) = (compilation.fused(), compilation.program().clone());
         let mut reports = Vec::from_iter(compilation.kernels().iter().filter(|it| it.predicted_us > LEAST_US));
@@ -84,12 +85,17 @@ impl Sweep {
             let fusion = fused.computations().find_map(|(_, it)| Some(&it[it.find(&report.name)?]))?;
             let Op::Fusion { body, .. } = fusion.op else { return None };
             let hlo = anonymous(fused, body);
-            seen.insert(hlo.clone()).then_some((&report.name, body, hlo))
+            // The same kernel of another layer may have its operands in another order.
+            seen.insert(format!("{} {}", report.predicted_us, report.schedule)).then_some((&report.name, body, hlo))
         });
 
         let mut kernels = Vec::new();
         for (name, body, hlo) in Vec::from_iter(bodies.take(KERNELS_OF_A_PROGRAM)) {
             let Ok(fusion) = TiledFusion::new(fused, body, None, device, Numerics::default()) else { continue };
+            // Its scratch depends on the tile, and must be cleared before each launch.
+            if fusion.chain_bytes().is_some() {
+                continue;
+            }
             let (mut launches, mut trials) = (Vec::new(), Vec::new());
             let compiled = candidates(&fusion, count).into_par_iter().enumerate().map_init(
                 load_dialects,
@@ -120,7 +126,7 @@ impl Sweep {
                     |(id, grid, entry): &(_, _, String)| Thunk::launch(entry, *id, *grid, launch.arguments.clone());
                 launches.iter().filter(|_| is_first).map(launch).collect()
             });
-            let kernel = TimedKernel { source: format!("{path}: {name}"), hlo, trials };
+            let kernel = TimedKernel { source: format!("{source}: {name}"), hlo, trials };
             kernels.extend(is_placed.then(|| (kernel, launches.into_iter().map(|launch| launch.2).collect())));
         }
         hlofuse::assemble(&mut program)?;

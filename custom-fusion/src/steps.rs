@@ -61,6 +61,8 @@ pub struct StepSummary<'a> {
     pub instructions: Vec<String>,
     /// The product that the library computes, if it is one.
     pub gemm: Option<&'a GemmConfig>,
+    /// The routine that a library runs, if it is one, and its first operand.
+    pub routine: Option<(Routine, &'a ArrayShape)>,
     /// The kernel that it launches, if it is one.
     pub kernel: Option<&'a CustomKernel>,
     /// The bytes of its operands and results, but for a workspace.
@@ -230,7 +232,7 @@ impl<'a> CustomSteps<'a> {
                     instructions: instructions.clone(),
                     kernel: Some(kernel),
                     bytes: bytes(site),
-                    gemm: None,
+                    ..summary
                 }
             }
             Step::Memcpy(Memcpy { updated, window, .. }) => {
@@ -246,12 +248,14 @@ impl<'a> CustomSteps<'a> {
                 ..summary
             },
             Step::Call(call) => {
+                let is_handler = matches!(call.hero, Hero::Handler { .. });
+                let routine = is_handler.then(|| Routine::of_target(self.target(call))).flatten();
                 let (runner, gemm) = match &call.hero {
                     Hero::Gemm(product) => ("cuBLASLt computes it".into(), Some(&product.config)),
                     Hero::Collective(kind, _) => {
                         (format!("{kind}, by NCCL between GPUs and by the runner on one device"), None)
                     }
-                    Hero::Handler { .. } if let Some(routine) = Routine::of_target(self.target(call)) => (
+                    Hero::Handler { .. } if let Some(routine) = routine => (
                         format!("{} computes it as `{routine}`, or on the simulator a model does", routine.library()),
                         None,
                     ),
@@ -265,7 +269,8 @@ impl<'a> CustomSteps<'a> {
                     Hero::Collective(..) => Some(Form::Collective),
                     _ => None,
                 };
-                StepSummary { form, reason, gemm, bytes: bytes(call.site) - workspace, ..summary }
+                let routine = routine.zip(arrays(self.module, call.site).0.first().copied());
+                StepSummary { form, reason, gemm, routine, bytes: bytes(call.site) - workspace, ..summary }
             }
         })
     }

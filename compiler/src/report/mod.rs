@@ -3,6 +3,7 @@
 mod joined;
 mod kind;
 mod peak;
+mod routine;
 mod timeline;
 
 use hlofuse_custom_fusion::{StepSummary, computed};
@@ -145,7 +146,9 @@ fn transfer_us(bytes: u64, device: &DeviceDescription) -> f64 {
 }
 
 fn describe_custom(summary: StepSummary, device: &DeviceDescription) -> KernelReport {
+    let moving = transfer_us(summary.bytes, device);
     let multiplying = summary.gemm.map_or(0.0, |gemm| library_product_us(gemm, device));
+    let solving = summary.routine.map_or(0.0, |(routine, first)| routine::routine_us(routine, first, moving, device));
     let mut report = KernelReport {
         form: summary.form,
         kind: summary.kind.map_or(Kind::Library, Kind::Fusion),
@@ -154,7 +157,7 @@ fn describe_custom(summary: StepSummary, device: &DeviceDescription) -> KernelRe
         schedule: summary.gemm.map(ToString::to_string).unwrap_or_default(),
         memory_bytes: summary.bytes,
         operations: summary.gemm.map_or(0, |it| [it.batch, it.m, it.n, it.k].into_iter().fold(2, u64::saturating_mul)),
-        predicted_us: transfer_us(summary.bytes, device).max(multiplying),
+        predicted_us: moving.max(multiplying).max(solving),
         ..KernelReport::default()
     };
     if let Some(kernel) = summary.kernel {
