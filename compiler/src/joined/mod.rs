@@ -135,10 +135,15 @@ fn copies_to_join(steps: &[Step], is_repeated: bool) -> usize {
     let overlap = |a: BufferSlice, b: BufferSlice| {
         a.allocation == b.allocation && a.offset < b.offset + b.size && b.offset < a.offset + a.size
     };
+    let (mut largest, mut are_ordered) = (0, false);
     for step in steps.iter().take(MAX_JOINED_COPIES) {
         let StepKind::Copy { source, destination, .. } = step.kind else { break };
-        let clashes = |&(from, to): &_| overlap(to, source) || overlap(from, destination) || overlap(to, destination);
-        if source.size > MAX_JOINED_BYTES || earlier.iter().any(clashes) {
+        let pairs = earlier.iter().flat_map(|&(from, to)| [(to, source), (from, destination), (to, destination)]);
+        let mut clashes = pairs.filter(|&(a, b)| overlap(a, b)).peekable();
+        (largest, are_ordered) = (source.size.max(largest), are_ordered || clashes.peek().is_some());
+        // Only the threads of one block can wait for each other, and a kernel's buffers are the same or apart.
+        let limit = if are_ordered { Persistent::COPIED_BY_A_BLOCK } else { MAX_JOINED_BYTES };
+        if largest > limit || clashes.any(|(a, b)| a != b) {
             break;
         }
         earlier.push((source, destination));

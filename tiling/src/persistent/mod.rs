@@ -219,13 +219,24 @@ impl Task {
 }
 
 impl Persistent {
-    /// The schedule of a kernel that only copies: `transfers` between buffers of these sizes, none of which both is read
-    /// and is written.
+    /// One block of a kernel that only copies takes this much of each buffer.
+    pub const COPIED_BY_A_BLOCK: u64 = 16 << 10;
+
+    /// The schedule of a kernel that only copies: `transfers` between buffers of these sizes. A buffer that one of them
+    /// writes may be part of another only if one block does them all.
     pub fn of_copies(sizes: Vec<u64>, transfers: &[Transfer], device: &DeviceDescription) -> Self {
-        const BYTES_PER_BLOCK: u64 = 16 << 10;
         let largest = sizes.iter().copied().max().unwrap_or(0);
-        let blocks = largest.div_ceil(BYTES_PER_BLOCK).clamp(1, 4 * u64::from(device.sm_count));
+        let blocks = largest.div_ceil(Self::COPIED_BY_A_BLOCK).clamp(1, 4 * u64::from(device.sm_count));
         let bytes: u64 = transfers.iter().map(|transfer| 2 * sizes[transfer.to.0]).sum();
+        let (mut tasks, mut under_way) = (Vec::new(), Vec::<Transfer>::new());
+        for &transfer in transfers {
+            if under_way.iter().any(|it| [it.from, it.to].contains(&transfer.to) || it.to == transfer.from) {
+                tasks.push(Task::Barrier(Reach::Block));
+                under_way.clear();
+            }
+            tasks.push(Task::Copy(transfer));
+            under_way.push(transfer);
+        }
         Self {
             blocks: blocks as u32,
             warps: if largest > 512 { 8 } else { 1 },
@@ -236,7 +247,7 @@ impl Persistent {
             shares: sizes.iter().map(|&size| Some(homes::even_share(size, blocks))).collect(),
             sizes,
             shared_bytes: 0,
-            tasks: transfers.iter().copied().map(Task::Copy).collect(),
+            tasks,
             time_us: crate::cost::LAUNCH_US + 1e6 * bytes as f64 / device.memory_bandwidth as f64,
         }
     }

@@ -328,6 +328,20 @@ fn copies_that_follow_each_other_share_a_launch() {
 }
 
 #[test]
+fn small_copies_that_wait_for_each_other_share_one_too() {
+    let compilation = Case::module(
+        "HloModule rotated, input_output_alias={ {0}: (0, {}, must-alias), {1}: (1, {}, must-alias), {2}: (2, {}, must-alias) }
+        ENTRY main {
+          a = s32[1001] parameter(0)  b = s32[1001] parameter(1)  c = s32[1001] parameter(2)
+          ROOT all = (s32[1001], s32[1001], s32[1001]) tuple(b, c, a)
+        }",
+    )
+    .any_bits()
+    .check();
+    assert_eq!((compilation.kernels().len(), count(&compilation, Kind::Copy)), (1, 1));
+}
+
+#[test]
 fn costly_invariants_are_computed_before_the_loop() {
     let state = [["x", "s32[12,40]", "next"], ["w", "s32[40,40]", "w"]];
     let work = "square = s32[40,40] dot(w, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
