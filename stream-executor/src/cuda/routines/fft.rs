@@ -86,11 +86,8 @@ impl Transforms {
 
 impl CustomCallHandler for Transforms {
     fn prepare(&self, call: &CustomCall, _: &DeviceDescription) -> Result<(), HandlerError> {
-        if let Entry::Vacant(place) = lock(&self.plans).entry(Transform::of(self.kind, self.rank, call)?) {
-            let plan = Plan::new(place.key(), self.gpu.context)?;
-            place.insert(plan);
-        }
-        Ok(())
+        Transform::of(self.kind, self.rank, call)?;
+        Ok(CUFFT.library().map(drop)?)
     }
 
     fn call(&self, frame: &mut CallFrame<'_>) -> Result<(), HandlerError> {
@@ -98,9 +95,15 @@ impl CustomCallHandler for Transforms {
         let [from, to] = problem.buffers(frame)?;
         let (from, to) = (frame.address(from.slice)?, frame.address(to.slice)?);
         let stream: CUstream = frame.stream().expect("a GPU has streams").cast();
-        let plans = lock(&self.plans);
-        let &Plan { handle, workspace_bytes, .. } = &plans[&problem];
-        let name = flavour(&problem).1;
+        let (name, mut plans) = (flavour(&problem).1, lock(&self.plans));
+        // Planning takes longer than compiling a program, and one in a branch may never be needed.
+        let &mut Plan { handle, workspace_bytes, .. } = match plans.entry(problem) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let plan = Plan::new(place.key(), self.gpu.context)?;
+                place.insert(plan)
+            }
+        };
         // SAFETY: the stream is live, and the buffers have the sizes that the plan was made for.
         unsafe {
             let workspace = self.gpu.workspace(workspace_bytes as u64, stream)?;

@@ -58,13 +58,20 @@ impl Vendored {
         format!("install the wheel `{}` or a CUDA toolkit, or set {} to its path", self.wheel, self.loader.variable)
     }
 
+    fn missing(&self, cause: String) -> String {
+        format!("it needs {}: {cause}; {}", self.title, self.remedy())
+    }
+
+    fn library(&self) -> Result<&Library, String> {
+        self.loader.get().map(|(_, library)| library).map_err(|cause| self.missing(cause))
+    }
+
     /// # Safety
     /// `F` is the type of the function `name`.
     unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {
-        let missing = |cause| format!("it needs {}: {cause}; {}", self.title, self.remedy());
-        let (_, library) = self.loader.get().map_err(missing)?;
         // SAFETY: the caller promises the type, and the library is never unloaded.
-        unsafe { library.get::<F>(name) }.map(|symbol| *symbol).map_err(|error| missing(loader_message(&error)))
+        let symbol = unsafe { self.library()?.get::<F>(name) };
+        symbol.map(|symbol| *symbol).map_err(|error| self.missing(loader_message(&error)))
     }
 }
 
