@@ -34,6 +34,11 @@ def capped_window(q: Array, k: Array, v: Array) -> Array:
     return weighed(jax.nn.softmax(jnp.where((age() >= 0) & (age() < 40), capped, -jnp.inf)), v)
 
 
+def packed(q: Array, k: Array, v: Array, marks: Array) -> Array:
+    ids = marks.astype(jnp.int32)
+    return weighed(jax.nn.softmax(jnp.where((ids[:, None] == ids) & (age() >= 0), scores(q, k), -1e30)), v)
+
+
 def by_hand(q: Array, k: Array, v: Array) -> Array:
     s = scores(q, k)
     e = jnp.exp(s - s.max(-1, keepdims=True))
@@ -82,6 +87,7 @@ if __name__ == "__main__":
     export("causal_f32", causal, *plain, ty=F32)
     export("checkpointed", jax.checkpoint(causal), *plain)
     export("capped_window", capped_window, *plain)
+    export("packed", packed, *plain, (LENGTH,))
     export("by_hand", by_hand, *plain)
     export("biased", biased, *[(2, 72, WIDTH)] * 3, (72, 72), (2, 72, 72))
     export("dropped", dropped, *plain, square)

@@ -29,6 +29,7 @@ mod priority;
 mod rescale;
 mod revisited;
 mod seed;
+mod segments;
 mod siblings;
 mod small;
 mod small_loops;
@@ -184,6 +185,7 @@ pub fn fuse_in(mut passes: PassManager, device: &DeviceDescription, options: &Fu
         convolution::shape_convolutions(module, computation, device)
     });
     rewriter.run("split-complex-dots", |_, computation, _| complex::split_complex_dots(computation));
+    rewriter.run("bound-segments", |module, computation, _| segments::bound_segments(module, computation));
     rewriter.run("recompute-weights", |module, computation, _| {
         chains::recompute_weights(module, computation, device, options)
     });

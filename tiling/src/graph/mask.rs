@@ -116,7 +116,7 @@ impl Mask {
         let has_no_weight = factor_bound.is_some() && sums.iter().all(|sum| sum.keeps_zeros(graph));
 
         let may_mask = |&id: &NodeId| match graph.node(id) {
-            Node::Load { .. } => !search.is_uniform(id),
+            Node::Load { .. } => search.may_empty_rows(id),
             node => !search.masks.contains(&id) && node.operands().iter().any(|&it| search.fill(it).is_some()),
         };
         // Checking the factors reads the keys that are left out. That pays where other rows need them anyway.
@@ -160,14 +160,16 @@ struct Search<'a> {
     highest_fill: f64,
     /// The terms that are added to a score after it is masked.
     added: Vec<NodeId>,
-    /// Whether the limits are the whole of their conditions.
+    /// Whether the limits are the whole of their conditions, but for comparisons of segment ids.
     is_whole: bool,
+    /// What those ids are computed from. A row is in its own segment, so they leave it a key.
+    segment_ids: Vec<NodeId>,
 }
 
 impl<'a> Search<'a> {
     fn new(graph: &'a TileGraph, [rows, keys]: [AxisId; 2]) -> Self {
-        let (limits, masks, added) = Default::default();
-        Self { graph, rows, keys, limits, masks, highest_fill: f64::NEG_INFINITY, added, is_whole: true }
+        let (limits, masks, added, segment_ids) = Default::default();
+        Self { graph, rows, keys, limits, masks, highest_fill: f64::NEG_INFINITY, added, is_whole: true, segment_ids }
     }
 
     /// Whether masked scores stay far below the floor, given this bound on the first product's factors.
@@ -179,6 +181,21 @@ impl<'a> Search<'a> {
 
     fn is_uniform(&self, id: NodeId) -> bool {
         !self.graph.axes(id).intersects([self.rows, self.keys].into_iter().collect())
+    }
+
+    /// Whether this is a load by which a mask could leave a row no key.
+    fn may_empty_rows(&self, id: NodeId) -> bool {
+        matches!(self.graph.node(id), Node::Load { .. }) && !self.is_uniform(id) && !self.segment_ids.contains(&id)
+    }
+
+    /// Whether the two are one array of integers, at the row and at the key.
+    fn are_segment_ids(&self, pair: [NodeId; 2]) -> bool {
+        let graph = self.graph;
+        let [a, b] = pair.map(|id| [self.rows, self.keys].map(|axis| graph.axes(id).contains(axis)));
+        graph.origin(pair[0]) == graph.origin(pair[1])
+            && graph.element_type(pair[0]).is_integer()
+            && a[0] != a[1]
+            && a == [b[1], b[0]]
     }
 
     fn fill(&self, id: NodeId) -> Option<f64> {
@@ -231,6 +248,11 @@ impl<'a> Search<'a> {
             (Op::Binary(BinaryOp::Or), &[a, b]) if !value => vec![(a, false), (b, false)],
             (Op::Select, &[c, a, b]) if constant(b) == Some(!value) => vec![(c, true), (a, value)],
             (Op::Select, &[c, a, b]) if constant(a) == Some(!value) => vec![(c, false), (b, value)],
+            (&Op::Compare { direction, .. }, &[a, b])
+                if direction == if value { Direction::Eq } else { Direction::Ne } && self.are_segment_ids([a, b]) =>
+            {
+                return self.segment_ids.extend(self.graph.behind([a, b]));
+            }
             (&Op::Compare { direction, .. }, &[a, b]) => match (self.as_number(a), self.is_zero(b), direction) {
                 (Some(inner), true, Direction::Ne | Direction::Gt) => vec![(inner, value)],
                 (Some(inner), true, Direction::Eq) => vec![(inner, !value)],

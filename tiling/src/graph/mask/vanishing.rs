@@ -34,11 +34,10 @@ impl Mask {
                 conditions.push(operands[0]);
             }
         }
-        let is_loaded = |&id: &NodeId| matches!(graph.node(id), Node::Load { .. }) && !search.is_uniform(id);
         let masks_by_data = |&condition: &NodeId| {
             let mut own = Search::new(graph, axes);
             [true, false].into_iter().for_each(|value| own.condition(condition, value, MAX_DEPTH));
-            !own.limits.is_empty() && graph.behind([condition]).iter().any(is_loaded)
+            !own.limits.is_empty() && graph.behind([condition]).iter().any(|&id| own.may_empty_rows(id))
         };
         // Data can mask a whole row, whose weights then all count: too often to leave that to a repair.
         let may_empty_rows = conditions.iter().any(masks_by_data);

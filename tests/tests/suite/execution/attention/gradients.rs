@@ -63,6 +63,22 @@ spellings! {
     cross: 2 * 2 * 77 * 80 + 1, [3, 0];
 }
 
+/// The segments are short, or padding ends them, or one comes back far behind, or there is only one.
+#[test]
+fn segments_bound_the_keys_whatever_their_ids() {
+    let skipping = |it: &Compilation| it.kernels().iter().filter(|it| it.schedule.contains("a repair kernel")).count();
+    let [plain, programs] = [module!(causal), module!(packed)].map(|case| programs(&case));
+    for (plain, program) in plain.iter().zip(&programs) {
+        assert!(skipping(program) >= skipping(plain).max(2), "{}", program.fused());
+        assert!(program.fused().to_string().contains("direction=LE"));
+    }
+    let patterns: [fn(usize) -> usize; 4] =
+        [|at| at / 23, |at| if at < 200 { 1 + at / 70 } else { 0 }, |at| at / 50 % 4, |_| 7];
+    for id in patterns {
+        module!(packed).filled("arguments_3_.1", |at| id(at) as f64).check_with(&[&programs[0], &programs[1]]);
+    }
+}
+
 /// A tile that is skipped has weights of 0, and 0 times infinity is NaN.
 #[test]
 fn what_is_not_finite_reaches_the_gradients_through_skipped_tiles() {
