@@ -26,6 +26,8 @@ const USABLE_REGISTERS: f64 = 0.8;
 const CAPPED_BASE_REGISTERS: f64 = 16.0;
 /// Blocks of 4 to 8 warps measure best when all else is equal.
 const USUAL_WARPS: f64 = 6.0;
+/// Blocks that hand on a scan's totals measure best with 8, and lose this share for each doubling away from that.
+const CHAINED_WARPS: (f64, f64) = (8.0, 0.08);
 /// The registers that masking a window's ends takes.
 const WINDOW_REGISTERS: f64 = 24.0;
 
@@ -66,6 +68,8 @@ struct Block {
     hidden: f64,
     l1_cycles: f64,
     shared_bytes: f64,
+    /// The registers that scans keep between their way up and their way down.
+    scan_registers: f64,
 }
 
 struct Run<'a> {
@@ -100,7 +104,8 @@ impl Part<'_> {
         let early: f64 = early.map(|access| run.held(access.axes) * access.element_bytes / 4.0).sum();
         let base = if cluster > 1.0 { CAPPED_BASE_REGISTERS } else { BASE_REGISTERS };
         let base = base + if traversal.windows { WINDOW_REGISTERS } else { 0.0 };
-        let wanted = base + early + work.pressures.iter().map(|live| words(live)).fold(0.0, f64::max);
+        let wanted =
+            base + early + block.scan_registers + work.pressures.iter().map(|live| words(live)).fold(0.0, f64::max);
         let most = USABLE_REGISTERS * f64::from(device.max_registers_per_thread);
         let most = most.min(f64::from(device.registers_per_sm) / threads);
         let registers = (wanted.min(most) / 8.0).ceil() * 8.0;
@@ -150,9 +155,9 @@ impl Part<'_> {
         let cycles = overlapped * (1.0 + calibration.cluster_waste * cluster.log2())
             + exposed * limits[2].min(memory) / resident.min(per_sm).powi(2);
         let code_misses = 1.0 + (block.code / calibration.slow_code_slots).powi(2);
-        let cycles = cycles
-            * code_misses
-            * (1.0 + calibration.penalty_per_warp_doubling * (f64::from(warps) / USUAL_WARPS).log2().abs());
+        let usual = (USUAL_WARPS, calibration.penalty_per_warp_doubling);
+        let (best_warps, penalty) = if work.tickets > 0.0 { CHAINED_WARPS } else { usual };
+        let cycles = cycles * code_misses * (1.0 + penalty * (f64::from(warps) / best_warps).log2().abs());
         // A cluster is there to hold more than a block can.
         let room = if cluster > 1.0 { device.shared_bytes_per_sm / 3 } else { device.default_shared_bytes_per_block };
         let too_much_shared = (block.shared_bytes / f64::from(room)).max(1.0);
@@ -218,6 +223,13 @@ impl Run<'_> {
             let warps = spread.along(exchange.reduced, |share| share.warps);
             let shuffles = spread.along(exchange.reduced, |share| share.lanes).log2();
             block.slots += times * self.held(exchange.kept) * exchange.slots * (shuffles + 1.5 * warps.log2());
+            if exchange.scanned_words > 0.0 {
+                let run =
+                    spread.vector.filter(|vector| exchange.reduced.contains(vector.0)).map_or(1, |vector| vector.1);
+                let steps = self.held(exchange.kept | exchange.reduced) / run as f64 * shuffles;
+                block.slots += times * steps * exchange.slots;
+                block.scan_registers = block.scan_registers.max(steps * exchange.scanned_words);
+            }
             block.stalls += times * (shuffles + warps.log2()) * calibration.shuffle_cycles;
             if warps > 1.0 {
                 block.stalls += times

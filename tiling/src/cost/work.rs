@@ -17,8 +17,8 @@ const NEIGHBOURS: usize = 8;
 /// The share of its updates that a scatter is taken to make, if it only loads those that it makes.
 const PICKED_SHARE: f64 = 1.0 / 8.0;
 
-/// A chained scan waits for its ticket, and about twice for totals.
-const CHAIN_WAITS: usize = 3;
+/// A chained scan waits for its ticket, and for totals that wait for others: as long as for memory so many times.
+const CHAIN_WAITS: usize = 6;
 
 /// How far apart two accesses are along each axis.
 type Shift = SmallVec<[(AxisId, i64); 4]>;
@@ -66,6 +66,9 @@ pub(super) struct Exchange {
     pub reduced: AxisSet,
     pub loops: Loops,
     pub slots: f64,
+    /// The words of a scan's values. Each run of a thread's neighbouring elements then crosses the lanes on its own, and
+    /// keeps a value for each step.
+    pub scanned_words: f64,
 }
 
 #[derive(Default)]
@@ -205,15 +208,16 @@ impl Tally<'_> {
                     self.peaks.push((self.clock, Amounts::new()));
                 }
                 let slots = instructions::of_combiner(self.module, *combiner) + 2.0 * inputs.len() as f64;
-                self.work.exchanges.push(Exchange { kept: axes, reduced: *reduced, loops, slots });
+                self.work.exchanges.push(Exchange { kept: axes, reduced: *reduced, loops, slots, scanned_words: 0.0 });
                 0.0
             }
             Node::Scan(scan) => {
                 let (line, fields) = (AxisSet::from(scan.axis), scan.inputs.len() as f64);
                 let slots = instructions::of_combiner(self.module, scan.combiner) + fields;
                 // Totals go up through the threads, prefixes come down, and the tile's total is picked out.
-                let exchange = || Exchange { kept: axes - line, reduced: line, loops, slots: slots + 2.0 * fields };
-                self.work.exchanges.extend(std::iter::repeat_with(exchange).take(3));
+                let (kept, crossing) = (axes - line, slots + 2.0 * fields);
+                let exchange = |scanned_words| Exchange { kept, reduced: line, loops, slots: crossing, scanned_words };
+                self.work.exchanges.extend([fields, 0.0, 0.0].map(exchange));
                 if part.chained_axes().contains(scan.axis) {
                     self.work.waits.extend([loops; CHAIN_WAITS]);
                     self.work.tickets = 1.0;

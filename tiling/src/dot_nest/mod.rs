@@ -140,8 +140,10 @@ impl<'a> DotNest<'a> {
         let (steps, each) = (steps.clone()?, dots.iter().zip(are_intermediate));
         let dots = Vec::from_iter(each.map(|(&dot, &is_intermediate)| TiledDot::new(dot, is_intermediate, tile)));
         let summed = Step::walk(&steps).into_iter().filter_map(|step| match *step {
-            Step::Accumulate(id) if (dots[0].axes[0] | dots[0].axes[1]).is_subset(graph.axes(id)) => {
-                Some(tile.elements(graph.axes(id)))
+            Step::Accumulate(id) => {
+                // A loop combines whole tiles, and reduces them only at its end.
+                let held = if found.chain.is_some() { graph.axes(id) } else { graph.span(id) };
+                (dots[0].axes[0] | dots[0].axes[1]).is_subset(held).then(|| tile.elements(held))
             }
             _ => None,
         });

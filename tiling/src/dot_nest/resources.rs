@@ -130,8 +130,10 @@ impl DotNest<'_> {
     /// The registers of the arrays that are as large as the scores, such as a bias or dropout's mask.
     fn read_registers(&self, graph: &TileGraph, tile: &Tile, warps: u32) -> u32 {
         let scores = self.dots[0].axes[0] | self.dots[0].axes[1];
-        let count = self.staged.iter().filter(|staged| scores.is_subset(graph.axes(staged.load))).count() as u32;
-        count * (tile.elements(scores) / i64::from(64 * warps)).min(1 << 20) as u32
+        // A register holds two floats. Predicates take one each, and more while they are compared.
+        let halves = |load| if graph.element_type(load).bits() <= 8 { 3 } else { 1 };
+        let loads = self.staged.iter().map(|staged| staged.load).filter(|&load| scores.is_subset(graph.axes(load)));
+        loads.map(halves).sum::<u32>() * (tile.elements(scores) / i64::from(64 * warps)).min(1 << 20) as u32
     }
 
     /// The iterations of the longest loop, with those of the loops that it is one with.

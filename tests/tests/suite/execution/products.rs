@@ -110,6 +110,38 @@ fn an_epilogue_with_broadcasts_and_two_results_is_in_the_kernel() {
     }
 }
 
+/// Its tile has several rounds along both sides and overhangs both, and its two results have pieces of different widths.
+#[test]
+fn a_long_epilogue_is_a_loop_over_the_pieces_of_its_tile() {
+    let step = |n: usize| {
+        format!("a{n} = f32[250,248] add(s{n}, biases)  m{n} = f32[250,248] maximum(a{n}, widened)\n")
+            + &format!("s{} = f32[250,248] subtract(m{n}, gains)\n", n + 1)
+    };
+    let body = format!(
+        "x = bf16[250,200] parameter(0)
+        y = bf16[200,248] parameter(1)
+        bias = f32[248] parameter(2)
+        gain = f32[250] parameter(3)
+        residual = bf16[250,248] parameter(4)
+        s0 = f32[250,248] dot(x, y), {MATRIX}
+        biases = f32[250,248] broadcast(bias), dimensions={{1}}
+        gains = f32[250,248] broadcast(gain), dimensions={{0}}
+        widened = f32[250,248] convert(residual)
+        {}
+        narrow = bf16[250,248] convert(s8)
+        wide = f32[250,248] add(s7, s0)",
+        String::from_iter((0..8).map(step))
+    );
+    let case = whole_numbers(&body, &["x", "y", "bias", "gain", "residual"]);
+    let [hopper, _] = check(&case);
+    for (tile, warps) in [([128, 128], 4), ([128, 256], 8), ([256, 64], 8)] {
+        let tiles = format!("{}, calls=", config(&[tile.into(), tile.into()], warps));
+        let tiled = case.compile_instead(&hopper.fused().to_string().replace("calls=", &tiles));
+        assert_eq!(paths(&tiled), ["wgmma"]);
+        case.check_with(&[&tiled]);
+    }
+}
+
 #[test]
 fn products_that_share_an_operand_share_a_kernel() {
     let body = format!(

@@ -11,6 +11,8 @@ use crate::{DotNest, Schedule, Tile};
 
 /// What `mma.sync` takes for fragments and addresses, for each register of its sums.
 const FRAGMENT_REGISTERS: f64 = 0.3;
+/// An assembler that is given no limit and runs out of registers starts again with 32, and spills the rest.
+const SCARCE_REGISTERS: f64 = 200.0;
 /// With more rounds of tiles than this, long and short ones even out.
 const MAX_COUNTED_ROUNDS: i64 = 32;
 
@@ -78,7 +80,8 @@ impl DotModel<'_> {
         let start = if is_wgmma { calibration.wgmma_start_cycles } else { 0.0 } + calibration.memory_cycles;
         let launches = if nest.chain.is_some_and(Chain::needs_repair) { 2.0 } else { 1.0 };
         let time_us = (smooth_max(&[busy * spilling, memory]) + start) / cycles_per_us(device) + launches * LAUNCH_US;
-        Estimate { time_us, memory_bytes, registers: occupancy.registers as u32, blocks_per_sm: None }
+        let blocks_per_sm = (!is_wgmma && occupancy.registers > SCARCE_REGISTERS).then_some(1);
+        Estimate { time_us, memory_bytes, registers: occupancy.registers as u32, blocks_per_sm }
     }
 
     fn occupancy(&self, nest: &DotNest<'_>, scopes: &[Scope], schedule: &Schedule, per_sm: f64) -> Occupancy {

@@ -17,6 +17,9 @@ pub(crate) fn width(ty: &Type) -> u32 {
     if ty.is_pointer() { 64 } else { ty.element().bits() }
 }
 
+/// A kernel with this many XORs spends its time on a hash.
+const HASH_XORS: u32 = 16;
+
 /// Side tables, indexed by value.
 pub(crate) struct Analysis<'f> {
     function: &'f Function,
@@ -27,6 +30,10 @@ pub(crate) struct Analysis<'f> {
     /// How many operands and yields name the value.
     uses: Vec<u32>,
     is_summand: Vec<bool>,
+    /// How many additions in a row lead to an integer, and whether a shift or an XOR takes it.
+    additions: Vec<u8>,
+    is_scrambled: Vec<bool>,
+    xors: u32,
     /// What an `f32` is known not to be less than.
     floors: Vec<Option<f32>>,
 }
@@ -43,6 +50,9 @@ impl<'f> Analysis<'f> {
             shared: vec![false; count],
             uses: vec![0; count],
             is_summand: vec![false; count],
+            additions: vec![0; count],
+            is_scrambled: vec![false; count],
+            xors: 0,
             floors: vec![None; count],
         };
         for (argument, parameter) in function.body.arguments.iter().zip(&function.parameters) {
@@ -110,6 +120,11 @@ impl<'f> Analysis<'f> {
         self.uses[value.index()] == 1 && self.is_summand[value.index()]
     }
 
+    /// Whether the value is a sum of three integers inside a hash, such as Threefry.
+    pub fn is_hashed_sum(&self, value: Value) -> bool {
+        self.xors >= HASH_XORS && self.additions[value.index()] > 1 && self.is_scrambled[value.index()]
+    }
+
     /// Whether every element is an `f32` of at least 1, or NaN.
     pub fn is_at_least_one(&self, value: Value) -> bool {
         self.floors[value.index()] >= Some(1.0)
@@ -135,12 +150,21 @@ impl<'f> Analysis<'f> {
     }
 
     fn block(&mut self, block: &Block) {
-        use crate::tt::BinaryOp::{AddF, SubF};
+        use crate::tt::BinaryOp::{AddF, AddI, ShlI, SubF, XorI};
         for op in &block.ops {
             for operand in &op.operands {
                 self.uses[operand.index()] += 1;
                 self.is_summand[operand.index()] =
                     matches!(op.kind, OpKind::Binary(AddF | SubF, _) | OpKind::Reduce(_));
+                self.is_scrambled[operand.index()] |= matches!(op.kind, OpKind::Binary(ShlI | XorI, _));
+            }
+            match op.kind {
+                OpKind::Binary(XorI, _) => self.xors += 1,
+                OpKind::Binary(AddI, _) => {
+                    let before = op.operands.iter().map(|operand| self.additions[operand.index()]).max();
+                    self.additions[op.results[0].index()] = before.unwrap_or(0).saturating_add(1);
+                }
+                _ => {}
             }
             if op.kind == OpKind::For {
                 let [lower, upper, step] = [0, 1, 2].map(|i| self.facts(op.operands[i]));

@@ -63,6 +63,9 @@ impl<'a, 'c> Scalars<'a, 'c> {
             let values: SmallVec<[_; 3]> = operands.iter().map(|operand| operand[register]).collect();
             *done.entry(values).or_insert_with_key(|values| match op.kind {
                 OpKind::Cast(_) if from.is_pointer() => values[0],
+                _ if to.element() == ScalarType::I32 && analysis.is_hashed_sum(op.results[0]) => {
+                    self.target.add_by_multiplying(self.code, values[0], values[1])
+                }
                 _ => {
                     let result = self.apply(&op.kind, from.element(), to.element(), values);
                     if may_fuse && result.is_float_value() && !self.code.is_constant(result) {

@@ -21,6 +21,7 @@
 mod dot;
 mod overlap;
 mod rings;
+mod rounds;
 mod steps;
 mod stores;
 mod team;
@@ -33,6 +34,7 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use dot::{Dot, Fragment, SharedOperand, columns_of};
 pub(crate) use rings::{Ring, Slot};
+pub(crate) use rounds::Rounds;
 pub(crate) use steps::{Issue, Loop, Step};
 pub(crate) use stores::StagedStore;
 pub(crate) use team::{Team, Tile};
@@ -112,6 +114,10 @@ impl<'a> Pipeline<'a> {
         pipeline.buffers = (room / pipeline.buffer_bytes).min(pieces as u32);
         let placed = (&pipeline.rings[..], &pipeline.slots[..]);
         pipeline.steps = steps::Planner::plan(team, placed, &pipeline.stores, options.num_stages);
+        // The branches of the rounds must not pass anything through scratch.
+        if scratch_bytes == 0 {
+            rounds::roll_epilogue(team, &pipeline.stores, &mut pipeline.steps);
+        }
         Ok(pipeline)
     }
 

@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Team;
 use super::overlap::{CarriedDot, Overlap, dependents};
 use super::rings::{Ring, Slot};
+use super::rounds::Rounds;
 use super::stores::{StagedStore, with_early_loads};
 use super::team::is_pipelined;
 use crate::tt::Value;
@@ -32,6 +33,7 @@ pub(crate) enum Step<'f> {
     /// Operations that need nothing of Hopper's.
     Ordinary(Block),
     Stores(Vec<usize>),
+    Rounds(Box<Rounds>),
     /// Waits until the next stage of a ring is full.
     Acquire(usize),
     Release(usize, Age),

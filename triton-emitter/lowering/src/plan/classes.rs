@@ -4,8 +4,8 @@ use super::Dictated;
 use crate::analysis::{Analysis, Pattern, Widening, width};
 use crate::layout::{BitMap, Layout};
 use crate::product::Products;
+use crate::tt::Value;
 use crate::tt::ir::{Block, Function, Op, OpKind};
-use crate::tt::{BinaryOp, Value};
 
 /// The most iterations that a loop counts for, and the guess when its bounds are not known.
 const MAX_TRIPS: i64 = 64;
@@ -13,8 +13,6 @@ const MAX_TRIPS: i64 = 64;
 const MIN_SHARE: f64 = 1.0 / 16.0;
 /// From this share on, an access is a large part of the traffic.
 pub(super) const STREAMED_SHARE: f64 = 0.25;
-
-const FUNCTION_INSTRUCTIONS: f64 = 8.0;
 
 /// A memory access.
 pub(super) struct Site {
@@ -193,9 +191,8 @@ impl Graph {
             let class = self.class(node, function.index_bits(op.operands[op.operands.len() - 1]));
             self.classes[class].work += trips;
         } else if op.kind.is_elementwise() {
-            let is_long = matches!(op.kind, OpKind::Unary(..) | OpKind::Binary(BinaryOp::DivF, _) | OpKind::Extern(_));
             self.classes[results[0]].work += trips;
-            self.classes[results[0]].instructions += trips * if is_long { FUNCTION_INSTRUCTIONS } else { 1.0 };
+            self.classes[results[0]].instructions += trips * op.kind.instructions();
         } else if op.kind.is_access() {
             let writes = !op.kind.is_load();
             let is_movable =

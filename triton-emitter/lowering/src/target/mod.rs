@@ -112,6 +112,11 @@ pub(crate) trait Target<'c>: ClusterTarget<'c> + MatrixTarget<'c> {
     /// An `i32` that counts about milliseconds, and wraps. A loop that polls must read it, to let others run.
     fn clock(&self, code: &Code<'c>) -> Val<'c>;
 
+    /// The sum of two `i32`, kept off the unit that shifts and XORs. The assembler would join two additions into one there.
+    fn add_by_multiplying(&self, code: &Code<'c>, a: Val<'c>, b: Val<'c>) -> Val<'c> {
+        code.add(a, b)
+    }
+
     /// The `i32` that the lane whose number differs by `mask` passes.
     fn shuffle(&self, code: &Code<'c>, word: Val<'c>, mask: u32) -> Val<'c>;
 

@@ -289,6 +289,12 @@ impl<'c> Target<'c> for Nvptx {
         assemble(code, text, &[word.get_type()], &[word], Effect::Collective)[0]
     }
 
+    fn add_by_multiplying(&self, code: &Code<'c>, a: Val<'c>, b: Val<'c>) -> Val<'c> {
+        // Grids have one dimension, so this is a 1 that the assembler cannot fold.
+        let one = code.call("llvm.nvvm.read.ptx.sreg.nctaid.z", code.int_type(32), &[]);
+        pure(code, "mad.lo.u32", a.get_type(), &[a, one, b])
+    }
+
     fn approximate(&self, code: &Code<'c>, op: Approximation, value: Val<'c>) -> Val<'c> {
         let instruction = match op {
             Approximation::Exp2Flushing => "ex2.approx.ftz.f32",

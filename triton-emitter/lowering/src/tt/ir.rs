@@ -131,6 +131,11 @@ impl OpKind {
         matches!(self, AddPtr | Unary(..) | Binary(..) | Fma | CmpI(_) | CmpF(_) | Select | Cast(_) | Extern(_))
     }
 
+    /// Roughly what an elementwise operation takes for each element. Functions and divisions take several.
+    pub(crate) fn instructions(&self) -> f64 {
+        if matches!(self, Self::Unary(..) | Self::Binary(BinaryOp::DivF, _) | Self::Extern(_)) { 8.0 } else { 1.0 }
+    }
+
     /// Only moves or repeats the elements of its one operand.
     pub(crate) fn is_rearrangement(&self) -> bool {
         matches!(self, Self::Splat | Self::Broadcast | Self::ExpandDims(_) | Self::Reshape | Self::Trans(_))

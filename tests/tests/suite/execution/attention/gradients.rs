@@ -156,5 +156,8 @@ fn the_nearest_centre_without_the_distances_in_memory() {
         zero = s32[] constant(0)
         both = (f32[512], s32[512]) reduce(far, which, infinity, zero), dimensions={1}, to_apply=least
         nearest = s32[512] get-tuple-element(both), index=1";
-    check(&Case::calling(least, body).within(&["x", "c", "norms"], -2..=2).exact(), "wgmma");
+    let case = Case::calling(least, body).within(&["x", "c", "norms"], -2..=2).exact();
+    let programs = programs(&case);
+    case.check_with(&[&programs[0], &programs[1]]);
+    assert_eq!(programs.each_ref().map(paths), [["wgmma"], ["mma.sync"]]);
 }

@@ -118,6 +118,7 @@ impl<'c> Consumer<'_, '_, 'c> {
             match step {
                 Step::Ordinary(block) => self.emitter.block(block),
                 Step::Stores(stores) => self.store(stores),
+                Step::Rounds(rounds) => self.rounds(rounds),
                 Step::Acquire(ring) => self.acquire(*ring),
                 Step::Release(ring, age) => roles.release(*ring, self.rings[*ring].taken[*age], member.lane),
                 Step::Pack(dot) => self.pack(*dot),

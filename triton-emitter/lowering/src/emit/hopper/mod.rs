@@ -4,6 +4,7 @@ mod consumer;
 mod multiply;
 mod producer;
 mod ring;
+mod rounds;
 mod staging;
 mod tile;
 
