@@ -26,6 +26,8 @@ pub struct Calibration {
     pub(crate) narrow_cycles: f64,
     /// What jumping to another run of addresses costs, in bytes.
     pub(crate) jump_bytes: f64,
+    /// A shorter run takes L2 as long as one of this many bytes.
+    pub(crate) least_request_bytes: f64,
     /// The most that one SM can take from L2 in a cycle.
     pub(crate) sm_bytes_per_cycle: f64,
     /// Warp instructions that an SM issues in a cycle, in practice.
@@ -89,6 +91,8 @@ pub struct Calibration {
     // The steps around dots
     /// The issue slots of a score's maximum, shift, exponential, sum and rounding in an online softmax.
     pub(crate) softmax_slots: f64,
+    /// Other arithmetic between the dots of a chain takes this many times its slots, with few warps to hide its waits.
+    pub(crate) chain_slot_factor: f64,
     /// Those of `mma.sync` and its `ldmatrix` for each multiply-add, where a warp has only 16 rows.
     pub(crate) mma_slots: f64,
     /// What a factor's element costs when it is loaded alone rather than as part of an aligned box.
@@ -102,6 +106,8 @@ pub struct Calibration {
     /// The bytes that shared memory delivers in a cycle, and that reach it from L2.
     pub(crate) shared_bytes_per_cycle: f64,
     pub(crate) fill_bytes_per_cycle: f64,
+    /// What TMA takes to fill up a row that ends before its tile does.
+    pub(crate) short_row_cycles: f64,
     /// The exponentials and the like that an SM computes in a cycle.
     pub(crate) special_per_cycle: f64,
     /// The share of an overlapped epilogue that the other block of a cluster ends up waiting for.

@@ -7,7 +7,7 @@ use super::Estimate;
 use super::spread::Spread;
 use super::work::{Access, PerElement, Work};
 use crate::calibration::Calibration;
-use crate::graph::TileGraph;
+use crate::graph::{TileGraph, Write};
 use crate::indexing::{AxisId, AxisSet};
 use crate::nest::Loops;
 use crate::{Tile, Traversal, Window};
@@ -331,6 +331,14 @@ impl Run<'_> {
         (2.0 * volume - access.fresh_bytes) * lost
     }
 
+    /// Whether atomic updates go through all their indices for some columns before the next, long after.
+    fn is_sliced(&self) -> bool {
+        let mut atomic = self.part.graph.stores().iter().filter(|store| matches!(store.write, Write::Atomic(_)));
+        atomic.any(|store| {
+            self.tiles(store.axes - self.part.graph.indexer().irregular_axes(store.targets[0].offset)) > 1.0
+        })
+    }
+
     /// The share of a tile of the access that an earlier load of the block has brought into L1.
     fn overlap(&self, access: &Access) -> f64 {
         let common = |&(axis, steps): &(AxisId, i64)| {
@@ -354,12 +362,15 @@ impl Run<'_> {
         let run = self.run_bytes(access);
         // What a small tile leaves of a sector is mostly used by its neighbours, while it is still in L2.
         let is_dense = access.by_stride.first().is_none_or(|by| by.1 == 1);
-        let memory_waste = if is_dense {
+        let memory_waste = if is_dense && !access.is_store && self.is_sliced() {
+            (LINE_BYTES / run).max(1.0)
+        } else if is_dense {
             1.0 + calibration.jump_bytes / run.max(calibration.jump_bytes)
         } else {
             SECTOR_BYTES / run.min(SECTOR_BYTES)
         };
-        let cache_waste = if access.by_stride.is_empty() { 2.0 } else { (SECTOR_BYTES / run).max(1.0) };
+        let least_request = if is_dense { calibration.least_request_bytes } else { SECTOR_BYTES };
+        let cache_waste = if access.by_stride.is_empty() { 2.0 } else { (least_request / run).max(1.0) };
         // Runs that end inside a sector share it. Both sides move all of it, and writing a part fetches the rest.
         let whole_bytes = f64::from(1 << (run as u64).trailing_zeros().min(5));
         let is_short_and_odd = run < 2.0 * LINE_BYTES && !(run as u64).is_power_of_two();

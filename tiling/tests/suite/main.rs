@@ -1,5 +1,6 @@
 //! Tiling and fusion, through the public interface.
 
+mod calibration;
 mod fusion;
 mod graphs;
 mod schedules;

@@ -9,8 +9,9 @@ use crate::cost::{Estimate, LAUNCH_US};
 use crate::graph::{Chain, Node};
 use crate::{DotNest, Schedule, Tile};
 
-/// What `mma.sync` takes for fragments and addresses, for each register of its sums.
-const FRAGMENT_REGISTERS: f64 = 0.3;
+/// What `mma.sync` takes for fragments and addresses, for each register of its sums. Past this depth it loads more ahead.
+const FRAGMENT_REGISTERS: f64 = 0.35;
+const FRAGMENT_DEPTH: f64 = 32.0;
 /// An assembler that is given no limit and runs out of registers starts again with 32, and spills the rest.
 const SCARCE_REGISTERS: f64 = 200.0;
 /// With more rounds of tiles than this, long and short ones even out.
@@ -96,7 +97,9 @@ impl DotModel<'_> {
         let threads = f64::from(schedule.num_warps * device.warp_size);
         let gathered = scopes.iter().map(|scope| scope.usage.gathered).fold(0.0, f64::max) / threads;
         let tiles = nest.tile_registers(schedule.num_warps);
-        let fragments = if tiles.scores > 0 { 4.0 } else { 10.0 + FRAGMENT_REGISTERS * f64::from(tiles.results) };
+        let depth = (nest.dots[0].sizes[2] as f64 / FRAGMENT_DEPTH).clamp(1.0, 2.0);
+        let fragments =
+            if tiles.scores > 0 { 4.0 } else { 10.0 + FRAGMENT_REGISTERS * depth * f64::from(tiles.results) };
         let registers = f64::from(nest.registers) + fragments + gathered;
         let shared = f64::from(nest.ring_bytes).max(scopes[0].usage.staged_bytes) + 4096.0;
         let room = (f64::from(device.shared_bytes_per_sm) / shared)
@@ -125,6 +128,7 @@ impl DotModel<'_> {
             |usage: &Usage| [usage.tensor_cycles, usage.shared_bytes / calibration.shared_bytes_per_cycle];
         let filling = |usage: &Usage| {
             (usage.staged_bytes - usage.right_bytes * (1.0 - 1.0 / cluster)) / calibration.fill_bytes_per_cycle
+                + usage.short_rows * calibration.short_row_cycles
         };
 
         let mut cycles = TileCycles::default();

@@ -23,6 +23,8 @@ pub(super) struct Usage {
     /// Bytes that are copied there from L2, and how many of them a cluster could share.
     pub staged_bytes: f64,
     pub right_bytes: f64,
+    /// The rows that TMA copies which end before their tile does.
+    pub short_rows: f64,
     /// Bytes that threads load or store themselves, or store through TMA.
     pub direct_bytes: f64,
     /// Those that they load, which wait in registers all at once.
@@ -176,7 +178,8 @@ impl Tally<'_> {
             return;
         }
         let elements = self.held(part.axes(id)) * self.repeats(id);
-        let slots = elements * instructions::of_node(part, id);
+        let pace = if self.model.dots.chain.is_some() { self.model.calibration.chain_slot_factor } else { 1.0 };
+        let slots = elements * instructions::of_node(part, id) * pace;
         (usage.slots, usage.computed) = (usage.slots + slots, usage.computed + slots);
         let is_special = matches!(
             part.node(id),
@@ -240,6 +243,11 @@ impl Tally<'_> {
         usage.staged_bytes += bytes;
         usage.right_bytes += if is_plain(1) { bytes } else { 0.0 };
         operands.elements += bytes * 8.0 / f64::from(self.nest.dots[0].dot.multiplier.bits());
+        let along =
+            self.aligned_along(offset, part.element_type(id), axes).filter(|_| matches!(staged.copy, Copy::Tma(_)));
+        if let Some(axis) = along.filter(|&axis| part.indexer().extent(axis) % self.tile.size(axis) != 0) {
+            usage.short_rows += elements / (self.tile.size(axis) * self.tile.count(part, axis)) as f64;
+        }
         match staged.copy {
             Copy::Tma(_) if is_plain(0) || is_plain(1) => {}
             Copy::Tma(_) => {

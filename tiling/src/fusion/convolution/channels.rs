@@ -3,10 +3,13 @@
 use hlofuse_hlo_ir::{Axes, BinaryOp, ElementType, Gather, InstrId, Op, Shape, WindowDim};
 
 use super::{Conv, Convolver};
+use crate::schedule::padded;
 
 const UNIT_BITS: i64 = 128;
 /// With fewer bits of channels than one matrix instruction takes, neighbouring pixels are taken in, up to this many.
 const LEAST_BITS: i64 = 256;
+/// The widest row of a tile.
+const ROW_BITS: i64 = 1024;
 const MOST_CHANNELS: i64 = 256;
 
 impl Convolver<'_> {
@@ -32,10 +35,14 @@ impl Convolver<'_> {
             return Some(if is_gradient { self.gradient_of_pixel_runs(conv) } else { self.of_pixel_runs(conv) });
         }
 
-        let (missing, outputs) =
+        let (mut missing, outputs) =
             (self.missing(conv.input, dim), if is_gradient { self.missing(conv.kernel, last) } else { 0 });
         if missing + outputs == 0 {
             return None;
+        }
+        // They are copied anyway, and TMA is slow to fill rows that end before their tile does.
+        if missing > 0 && channels * self.bits(conv.input) < ROW_BITS {
+            missing = missing.max(padded(channels) - channels);
         }
         let input = self.w.padded(conv.input, dim, [0, missing]);
         if !is_gradient {

@@ -12,6 +12,8 @@ use crate::fusion::writer::Writer;
 const MAX_TAPS: i64 = 27;
 /// The weights of a single channel are scalars, which take no vector registers.
 const MAX_SCALAR_TAPS: i64 = 49;
+/// From this many results on, a further launch is a small part of the time.
+const LARGE_RESULT: i64 = 1 << 22;
 
 pub(in crate::fusion) fn unroll_depthwise(computation: &Computation) -> Option<Computation> {
     computation.ids().find(|&id| is_stencil(computation, id))?;
@@ -44,7 +46,13 @@ fn stencil(mut w: Writer, convolution: &Convolution) -> InstrId {
     {
         order[output] = input;
     }
-    let (input, kernel) = (w.transposed(w.original.operands[0], order), w.original.operands[1]);
+    let (input, mut kernel) = (w.transposed(w.original.operands[0], order), w.original.operands[1]);
+    let is_worth_a_copy = result.element_count() >= LARGE_RESULT && convolution.feature_group_count > 1;
+    if is_worth_a_copy && w.is_minor(input, dims.output_feature) && !w.is_minor(kernel, dims.kernel_output_feature) {
+        // Threads then load each tap's weights as vectors. Tap by tap, fusion would find it no loss to undo the copy.
+        let turned = w.with_minor(kernel, dims.kernel_output_feature);
+        kernel = w.push(Op::OptBarrier, w.array(turned), &[turned]);
+    }
     let (zero, mut sum) = (w.filled(w.array(input).element_type(), &[], 0), None);
     for number in 0..window.iter().map(|dim| dim.size).product() {
         let (mut rest, mut weights) = (number, kernel);
