@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times one step of a program of models.py through `jax.jit`, on the platform that JAX_PLATFORMS names.
+"""Times one step of a program of models.py or families.py through `jax.jit`, on the platform that JAX_PLATFORMS names.
 
 It prints one JSON line. `wall_us` is one step of a warm series, queued back to back, on the program's own arguments;
 donated ones are carried from step to step. `compile_s` is a cold compile, autotuning included. `peak_mib` is arguments,
@@ -68,16 +68,20 @@ def sample(result: jax.Array) -> list[float | None]:
 
 
 def main() -> None:
-    from models import PROGRAMS  # Whoever only takes `Steps` needs none of its packages.
+    # Whoever only takes `Steps` needs none of their packages.
+    import families
+    import models
+
+    programs = models.PROGRAMS | families.PROGRAMS
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("name", choices=PROGRAMS)
+    parser.add_argument("name", choices=programs)
     parser.add_argument("--small", action="store_true", help="at a size that a CPU runs in moments")
     parser.add_argument("--cudnn", action="store_true", help="send jax.nn.dot_product_attention to cuDNN")
     parser.add_argument("--untimed", action="store_true", help="run one step, for its results")
     options = parser.parse_args()
 
-    program = PROGRAMS[options.name](options.small)
+    program = programs[options.name](options.small)
     arguments = list(jax.block_until_ready(program.make_args()))
     if options.cudnn:
         jax.nn.dot_product_attention = partial(jax.nn.dot_product_attention, implementation="cudnn")

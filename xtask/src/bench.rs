@@ -20,11 +20,12 @@ const OPERATORS: &str = "operators";
 const FURTHER: &str = "further";
 /// These run through JAX, and have a table of their own.
 const PROGRAMS: &str = "programs";
+const FAMILIES: &str = "families";
 /// These groups are timed only when they are asked for, and any modules have folders of their own.
-const EXTRAS: [&str; 4] = [PRODUCTS, OPERATORS, FURTHER, PROGRAMS];
+const EXTRAS: [&str; 5] = [PRODUCTS, OPERATORS, FURTHER, PROGRAMS, FAMILIES];
 
 /// The groups of the scripts in `bench/`, which only a Python with JAX could read.
-const GROUPS: [(&str, &str); 7] = [
+const GROUPS: [(&str, &str); 8] = [
     (
         "memory",
         "bias_gelu swiglu adamw softmax softmax_odd softmax_vocab add_rmsnorm layernorm layernorm_bwd cross_entropy \
@@ -45,15 +46,17 @@ const GROUPS: [(&str, &str); 7] = [
          adafactor",
     ),
     (PROGRAMS, programs::NAMES),
+    (FAMILIES, programs::FAMILIES),
 ];
 
 /// The options of `bench`.
 #[derive(clap::Args)]
 pub struct Options {
-    /// Workloads, or the groups memory, matmul, model, products, operators, further and programs. The default is the first three.
+    /// Workloads, or the groups memory, matmul, model, products, operators, further, programs and families.
+    /// The default is the first three.
     #[arg(value_name = "NAME|GROUP")]
     only: Vec<String>,
-    /// Whom to time beside hlofuse. Whole programs have only XLA, with and without cuDNN attention.
+    /// Whom to time beside hlofuse. Whole programs have XLA, with and without cuDNN attention, and three have torch.
     #[arg(long, value_delimiter = ',', default_value = "xla,torch", value_parser = ["xla", "torch", "torch-eager", "torch-max", "none"])]
     peers: Vec<String>,
     /// Compare tuned times, and print a second table of compile times and untuned times.
@@ -68,7 +71,8 @@ pub struct Options {
     /// Write each JSON line of `hlofuse bench` to this file. With --tune they list every candidate's time.
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
-    /// A Python that has JAX and PyTorch for CUDA; for whole programs also flax, optax, equinox and diffrax.
+    /// A Python that has JAX and PyTorch for CUDA; for whole programs also flax, optax, equinox, diffrax,
+    /// transformers and torchvision.
     #[arg(long, default_value = "python3")]
     python: PathBuf,
     /// Passed on to `hlofuse bench`, such as --strict.
@@ -78,7 +82,8 @@ pub struct Options {
 
 /// Runs `bench`. Each time is printed as it comes, and a workload that fails does not stop the others.
 pub fn run(options: &Options) -> Result<()> {
-    let (whole, rows): (Vec<_>, Vec<_>) = select(&options.only)?.into_iter().partition(|row| row.group == PROGRAMS);
+    let (whole, rows): (Vec<_>, Vec<_>) =
+        select(&options.only)?.into_iter().partition(|row| [PROGRAMS, FAMILIES].contains(&row.group));
     ensure!(whole.is_empty() || !options.tune, "whole programs are timed untuned");
     let gpu = DeviceDescription::of_gpu(0).context("the benchmarks need a GPU")?;
     let bench = pack::unpacked_folder().as_deref().unwrap_or(cargo::root()).join("bench");
@@ -88,8 +93,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if !whole.is_empty() {
         let names = Vec::from_iter(whole.iter().map(|row| row.name));
-        let has_peer = options.peers.iter().any(|peer| peer == "xla");
-        let table = programs::time(&names, (&options.python, &bench), has_peer, &options.flags, &mut failures)?;
+        let table = programs::time(&names, (&options.python, &bench), &options.peers, &options.flags, &mut failures)?;
         println!("\n{}. Times are wall milliseconds; a ratio under 1 means that hlofuse is faster.\n", gpu.name);
         print!("{table}");
     }
@@ -233,7 +237,7 @@ mod tests {
             .concat();
         let script = script.replace("Workload(\n        ", "Workload(");
         let mut rows = selected(&GROUPS.map(|(group, _)| group)).unwrap();
-        rows.retain(|row| row.group != PROGRAMS);
+        rows.retain(|row| ![PROGRAMS, FAMILIES].contains(&row.group));
         assert_eq!(rows.len(), script.matches("\": Workload(").count() + script.matches("\": product(").count());
         for row in rows {
             let maker = if row.group == PRODUCTS { "product(".into() } else { format!("Workload(\"{}\"", row.group) };

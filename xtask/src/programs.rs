@@ -14,21 +14,31 @@ use crate::{pack, plugin};
 /// The programs of `bench/models.py`.
 pub const NAMES: &str = "gpt2_train llama_train llama_prefill llama_generate moe_grad resnet50_train vit_infer \
                          unet_denoise lstm_grad ode_ensemble gp_grad spectral_flow";
+/// Those of `bench/families.py`.
+pub const FAMILIES: &str = "t5_train mamba_train graph_attention_train recommender_train radiance_field_train \
+                            policy_update hamiltonian_sampling molecular_dynamics";
+/// Those that `bench/torch_steps.py` has in PyTorch.
+const IN_TORCH: [&str; 3] = ["gpt2_train", "resnet50_train", "vit_infer"];
 /// Those that call `jax.nn.dot_product_attention`, which XLA can give to cuDNN.
 const WITH_LIBRARY_ATTENTION: [&str; 2] = ["llama_train", "unet_denoise"];
+
+/// In place of JAX's platforms.
+const TORCH: &str = "torch";
 
 /// How far a result may be from XLA's, relative to its norm.
 const TOLERANCE: f64 = 2e-2;
 /// Where rounding errors grow or tokens are sampled, it may be this many times as far as XLA's on the CPU is.
 const NOISE_FACTOR: f64 = 3.0;
 
-/// What `time_program.py` prints.
+/// What `time_program.py` prints. `torch_steps.py` prints only the times.
 #[derive(Deserialize)]
 struct Measured {
     wall_us: Option<f64>,
     compile_s: f64,
+    #[serde(default)]
     peak_mib: f64,
     /// Of each result. `None` is not finite.
+    #[serde(default)]
     samples: Vec<Vec<Option<f64>>>,
 }
 
@@ -37,6 +47,7 @@ struct Row {
     ours: Option<Measured>,
     xla: Option<Measured>,
     cudnn: Option<Measured>,
+    torch: Option<Measured>,
     /// How many of our results are too far from XLA's.
     wrong: Option<usize>,
 }
@@ -45,22 +56,25 @@ struct Row {
 pub fn time(
     names: &[&'static str],
     (python, bench): (&Path, &Path),
-    has_peer: bool,
+    peers: &[String],
     flags: &[String],
     failures: &mut Vec<String>,
 ) -> Result<String> {
     // An archive has no plugin, so there the Python must have the wheel.
     let library = pack::unpacked_folder().is_none().then(|| plugin::build(Profile::Release)).transpose()?;
+    let [has_xla, has_torch] = ["xla", "torch"].map(|wanted| peers.iter().any(|peer| peer == wanted));
     let measure = |name: &str, platforms: &str, arguments: &[&str]| -> Result<Measured> {
+        let script = if platforms == TORCH { "torch_steps.py" } else { "time_program.py" };
         let mut command = Command::new(python);
-        command.arg(bench.join("time_program.py")).arg(name).args(arguments).env("JAX_PLATFORMS", platforms);
+        command.arg(bench.join(script)).arg(name).args(arguments).env("JAX_PLATFORMS", platforms);
         command.env("HLOFUSE_FLAGS", format!("--no-cache {}", flags.join(" ")));
         if let Some(library) = &library {
             command.env("HLOFUSE_LIBRARY", library).env("PYTHONPATH", cargo::root().join("pjrt/python"));
         }
         // The peers' libraries may print too.
         let output = command.read()?;
-        serde_json::from_str(output.lines().last().unwrap_or_default()).context("time_program.py printed no result")
+        serde_json::from_str(output.lines().last().unwrap_or_default())
+            .with_context(|| format!("{script} printed no result"))
     };
 
     let mut rows = Vec::new();
@@ -73,15 +87,15 @@ pub fn time(
             Some(measured)
         };
         let ours = on("hlofuse,cpu", &[]);
-        let xla = has_peer.then(|| on("cuda,cpu", &[])).flatten();
-        let cudnn =
-            (has_peer && WITH_LIBRARY_ATTENTION.contains(&name)).then(|| on("cuda,cpu", &["--cudnn"])).flatten();
+        let xla = has_xla.then(|| on("cuda,cpu", &[])).flatten();
+        let cudnn = (has_xla && WITH_LIBRARY_ATTENTION.contains(&name)).then(|| on("cuda,cpu", &["--cudnn"])).flatten();
+        let torch = (has_torch && IN_TORCH.contains(&name)).then(|| on(TORCH, &[])).flatten();
         let wrong = ours.as_ref().zip(xla.as_ref()).map(|(ours, xla)| match count_wrong(ours, xla, None) {
             0 => 0,
             _ => count_wrong(ours, xla, on("cpu", &["--untimed"]).as_ref()),
         });
         failures.extend(wrong.filter(|&it| it > 0).map(|it| format!("{name}: {it} results are too far from XLA's")));
-        rows.push(Row { name, ours, xla, cudnn, wrong });
+        rows.push(Row { name, ours, xla, cudnn, torch, wrong });
     }
     Ok(render(&rows))
 }
@@ -109,14 +123,14 @@ fn render(rows: &[Row]) -> String {
     // A wrong result has no speed.
     let ratios = |row: &Row| {
         let (ours, xla) = (milliseconds(&row.ours).filter(|_| row.wrong == Some(0)), milliseconds(&row.xla));
-        let best = xla.map(|xla| milliseconds(&row.cudnn).map_or(xla, |cudnn| cudnn.min(xla)));
+        let best = [&row.xla, &row.cudnn, &row.torch].into_iter().filter_map(milliseconds).reduce(f64::min);
         [xla, best].map(|peer| Some(ours? / peer?))
     };
-    let header = "program,hlofuse,xla,with cuDNN,/ xla,/ best,wrong results,compile s,xla's,peak MiB,xla's";
+    let header = "program,hlofuse,xla,with cuDNN,torch,/ xla,/ best,wrong results,compile s,xla's,peak MiB,xla's";
     let mut lines = vec![Vec::from_iter(header.split(',').map(String::from))];
     for row in rows {
         let mut line = vec![row.name.to_owned()];
-        line.extend([&row.ours, &row.xla, &row.cudnn].map(|side| number(milliseconds(side), 2)));
+        line.extend([&row.ours, &row.xla, &row.cudnn, &row.torch].map(|side| number(milliseconds(side), 2)));
         line.extend(ratios(row).map(|ratio| number(ratio, 3)));
         line.push(row.wrong.map_or("unchecked".into(), |count| count.to_string()));
         line.extend([&row.ours, &row.xla].map(|side| number(side.as_ref().map(|it| it.compile_s), 1)));
@@ -126,7 +140,7 @@ fn render(rows: &[Row]) -> String {
     let mut means = vec![String::new(); lines[0].len()];
     means[0] = format!("geometric mean ({})", rows.len());
     for peer in 0..2 {
-        means[4 + peer] = geometric_mean(&Vec::from_iter(rows.iter().map(|row| ratios(row)[peer])));
+        means[5 + peer] = geometric_mean(&Vec::from_iter(rows.iter().map(|row| ratios(row)[peer])));
     }
     lines.push(means);
     align(lines)
@@ -153,21 +167,23 @@ mod tests {
     fn a_wrong_result_is_left_out_of_the_mean() {
         let row = |name, wrong| {
             let [ours, xla, cudnn] = [1e3, 4e3, 2e3].map(|time| Some(measured(time, &[])));
-            Row { name, ours, xla, cudnn, wrong: Some(wrong) }
+            Row { name, ours, xla, cudnn, torch: None, wrong: Some(wrong) }
         };
         let table = render(&[row("a", 0), row("b", 1)]).replace(' ', "");
         assert!(
-            table.contains("|a|1.00|4.00|2.00|0.250|0.500|0|") && table.contains("|b|1.00|4.00|2.00|-|-|1|"),
+            table.contains("|a|1.00|4.00|2.00|-|0.250|0.500|0|") && table.contains("|b|1.00|4.00|2.00|-|-|-|1|"),
             "{table}"
         );
         assert!(table.contains("|0.250(1only)|0.500(1only)|"), "{table}");
     }
 
     #[test]
-    fn the_names_are_those_of_the_script() {
-        let script = std::fs::read_to_string(cargo::root().join("bench/models.py")).unwrap();
-        let defined =
-            script.lines().filter_map(|line| line.strip_prefix("def ")?.strip_suffix("(small: bool) -> Program:"));
-        assert!(defined.eq(NAMES.split(' ')));
+    fn the_names_are_those_of_the_scripts() {
+        for (script, names) in [("bench/models.py", NAMES), ("bench/families.py", FAMILIES)] {
+            let script = std::fs::read_to_string(cargo::root().join(script)).unwrap();
+            let defined =
+                script.lines().filter_map(|line| line.strip_prefix("def ")?.strip_suffix("(small: bool) -> Program:"));
+            assert!(defined.eq(names.split(' ')));
+        }
     }
 }
