@@ -127,7 +127,8 @@ fn ragged_sizes_and_each_format() {
         ("bf16", [2, 4, 300, 64, 256], PLAIN, "wgmma"),
         ("bf16", [2, 50, 77, 21, 13], CAUSAL, "mma.sync"),
         ("f32", [2, 90, 90, 32, 40], CAUSAL, "mma.sync"),
-        ("bf16", [2, 9, 64, 8, 8], CAUSAL, "wgmma"),
+        ("bf16", [2, 9, 64, 8, 8], CAUSAL, "mma.sync"),
+        ("bf16", [2, 200, 256, 8, 8], CAUSAL, "wgmma"),
     ] {
         check(&Attention { ty, sizes, score, ..USUAL }.case(), on_hopper);
     }

@@ -24,7 +24,7 @@ fn check_on_wgmma(shapes: [&str; 3], attributes: &str, kernels: usize) {
 #[test]
 fn padding_strides_and_dilation_in_each_number_of_dimensions() {
     check_on_wgmma(
-        ["bf16[3,100,40]", "bf16[5,40,24]", "f32[3,96,24]"],
+        ["bf16[3,100,56]", "bf16[5,56,56]", "f32[3,96,56]"],
         "window={size=5 pad=2_2 rhs_dilate=2}, dim_labels=b0f_0io->b0f",
         1,
     );

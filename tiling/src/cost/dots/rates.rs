@@ -6,11 +6,13 @@ use hlofuse_stream_executor::program::{ComputeType, ElementType, GemmConfig};
 
 use crate::calibration::Calibration;
 use crate::cost::LAUNCH_US;
-use crate::cost::time::{cycles_per_us, memory_cycles};
+use crate::cost::time::{cycles_per_us, memory_cycles, smooth_max};
 use crate::graph::Multiplier;
 
 /// `wgmma`'s rate needs the reuse of a 128x256 tile, which copies this many operand elements for each multiply-add.
 const BEST_OPERAND_SHARE: f64 = 1.0 / 128.0 + 1.0 / 256.0;
+/// How far along the depth the usual ring of stages loads ahead.
+const DEPTH_IN_FLIGHT: f64 = 256.0;
 
 /// The multiply-adds that one SM does in a cycle.
 pub(super) fn rate(device: &DeviceDescription, calibration: &Calibration, mma: Mma, multiplier: Multiplier) -> f64 {
@@ -46,7 +48,13 @@ pub(crate) fn chunked_product_us(sizes: [i64; 4], bits: u32, chunks: i64, device
     let multiplying = tiles.map(|[high, wide]: [f64; 2]| {
         let tiles = batches * chunks as f64 * (rows / high).ceil() * (columns / wide).ceil();
         let traffic = 1.0 + calibration.operand_traffic_cost * ((1.0 / high + 1.0 / wide) / BEST_OPERAND_SHARE - 1.0);
-        let tile = high * wide * depth / chunks as f64 * traffic / best_rate(calibration, bits);
+        // Each operand is written to shared memory and read from it. A cluster of two fetches one of them once.
+        let bytes = f64::from(bits / 8);
+        let staging = 2.0 * (high + wide) * bytes / calibration.shared_bytes_per_cycle;
+        let filling = (high.max(wide) / 2.0 + high.min(wide)) * bytes / calibration.fill_bytes_per_cycle;
+        let multiplying = high * wide * traffic / best_rate(calibration, bits);
+        let tile = depth / chunks as f64
+            * smooth_max(&[multiplying, staging, filling, calibration.memory_cycles / DEPTH_IN_FLIGHT]);
         (tiles / f64::from(device.sm_count)).ceil() * (tile + calibration.memory_cycles)
     });
     let multiplying_us = multiplying.into_iter().fold(f64::MAX, f64::min) / cycles_per_us(device);

@@ -16,7 +16,7 @@ const INFINITY: f64 = f64::INFINITY;
 
 /// Types and sizes for `wgmma`, for whole tiles, and for `mma.sync` alone.
 const FORMS: [(&str, [usize; 5]); 3] =
-    [("bf16", [2, 150, 150, 16, 16]), ("f16", [1, 256, 256, 16, 8]), ("f32", [3, 90, 140, 12, 20])];
+    [("bf16", [2, 150, 150, 16, 16]), ("f16", [1, 256, 512, 16, 8]), ("f32", [3, 90, 140, 12, 20])];
 
 const BEFORE: &str = "scaled = f32[S] multiply(s, scale)
     live = pred[S] compare(row, key), direction=GT

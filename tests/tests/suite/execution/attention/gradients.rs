@@ -122,12 +122,12 @@ fn weights_from_a_given_log_of_the_sum() {
 #[test]
 fn a_perceptron_with_a_narrow_result() {
     let body = "x = bf16[300,64] parameter(0)
-        a = bf16[64,520] parameter(1)
-        b = bf16[520,32] parameter(2)
-        h = bf16[300,520] dot(x, a), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        a = bf16[64,264] parameter(1)
+        b = bf16[264,32] parameter(2)
+        h = bf16[300,264] dot(x, a), lhs_contracting_dims={1}, rhs_contracting_dims={0}
         zero = bf16[] constant(0)
-        zeros = bf16[300,520] broadcast(zero), dimensions={}
-        r = bf16[300,520] maximum(h, zeros)
+        zeros = bf16[300,264] broadcast(zero), dimensions={}
+        r = bf16[300,264] maximum(h, zeros)
         y = f32[300,32] dot(r, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}";
     check(&Case::new(body).within(&["x", "a", "b"], -2..=2).exact(), "wgmma");
 }
