@@ -184,7 +184,9 @@ fn describe_kernel(
     let why = analysis.kind_reason();
     let reason = match kernels.custom.refusal(launch.fusion) {
         Some(refusal) => refusal,
-        None if let Some(why) = fused.unfused_attention(body) => format!("attention's scores go to memory: {why}"),
+        None if let Some(why) = fused.unfused_attention(launch.fusion.computation, body) => {
+            format!("attention's scores go to memory: {why}")
+        }
         None if form.multiplies_matrices() => format!("XLA has no kind for matrix products; those aside, {why}"),
         None if form >= Form::Reduction && kind == EmitterKind::Loop => {
             format!("XLA goes by the operations next to the results: {why}")

@@ -148,14 +148,15 @@ pub struct Fused {
     /// The computations of the loops whose iterations are small enough for each to become one kernel.
     pub small_loops: FxHashSet<ComputationId>,
     boundaries: FxHashMap<ComputationId, Boundary>,
-    unfused: FxHashMap<String, Unfused>,
+    /// By the names of a computation and of a dot, which another computation may have too.
+    unfused: FxHashMap<[String; 2], Unfused>,
 }
 
 impl Fused {
-    /// If the fusion with this body has the first dot of an attention but not the rest, why.
-    pub fn unfused_attention(&self, body: ComputationId) -> Option<&Unfused> {
+    /// If the fusion in `caller` with this body has the first dot of an attention but not the rest, why.
+    pub fn unfused_attention(&self, caller: ComputationId, body: ComputationId) -> Option<&Unfused> {
         let mut dots = self.module[body].iter().filter(|(_, it)| matches!(it.op, Op::Dot(_)));
-        dots.find_map(|(_, dot)| self.unfused.get(&dot.name))
+        dots.find_map(|(_, dot)| self.unfused.get(&[self.module[caller].name().to_owned(), dot.name.clone()]))
     }
 
     /// Why the fusion with this body ends where it does.
@@ -219,7 +220,7 @@ pub fn fuse_in(mut passes: PassManager, device: &DeviceDescription, options: &Fu
         donated::update_in_place(&mut groups, &mut pricer);
         small::merge_small(&mut groups, &mut pricer);
         unmet.extend(overrides.unmet(&groups));
-        unfused.extend(std::mem::take(&mut attention.unfused));
+        unfused.extend(attention.unfused.drain(..).map(|(dot, why)| ([computation.name().to_owned(), dot], why)));
         for name in overrides.names(&computation) {
             unknown.remove(name);
         }

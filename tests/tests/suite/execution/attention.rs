@@ -342,3 +342,27 @@ fn weights_that_are_results_go_to_memory() {
     case.check_with(&[&program]);
     assert!(program.kernels().len() > 1);
 }
+
+#[test]
+fn the_report_says_why_scores_go_to_memory_of_their_own_dot_alone() {
+    let branch = "square { a = bf16[64,64] parameter(0)
+        ROOT s = bf16[64,64] dot(a, a), lhs_contracting_dims={1}, rhs_contracting_dims={0} }
+        keep { ROOT a = bf16[64,64] parameter(0) }";
+    let body = "q = bf16[256,64] parameter(0)
+        k = bf16[256,64] parameter(1)
+        s = f32[256,256] dot(q, k), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+        lowest = f32[] constant(-inf)
+        m = f32[256] reduce(s, lowest), dimensions={1}, to_apply=maximum_f32
+        ms = f32[256,256] broadcast(m), dimensions={0}
+        shifted = f32[256,256] subtract(s, ms)
+        e = f32[256,256] exponential(shifted)
+        w = bf16[256,256] convert(e)
+        o = bf16[256,64] dot(w, k), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        shown = bf16[256,256] opt-barrier(w)
+        a = bf16[64,64] parameter(2)
+        which = pred[] parameter(3)
+        other = bf16[64,64] conditional(which, a, a), true_computation=square, false_computation=keep";
+    let compilation = Case::calling(branch, body).compile();
+    let reasons = Vec::from_iter(compilation.kernels().iter().map(|kernel| &kernel.reason));
+    assert_eq!(reasons.iter().filter(|it| it.contains("scores go to memory")).count(), 1, "{reasons:#?}");
+}
