@@ -1,6 +1,6 @@
 //! In which format a dot or a convolution multiplies.
 
-use hlofuse_hlo_ir::{DotAlgorithm, ElementType, Op};
+use hlofuse_hlo_ir::{DotAlgorithm, ElementType, Op, Precision};
 
 use super::{Node, NodeId, TileGraph};
 
@@ -30,17 +30,35 @@ pub enum Multiplier {
 
 impl Multiplier {
     /// How `op` multiplies factors that hold values of `types` into sums of type `sum`, if as matrices at all.
-    pub(super) fn of(op: &Op, types: [ElementType; 2], sum: ElementType, may_round: bool) -> Option<Self> {
+    pub(super) fn of(
+        op: &Op,
+        types: [ElementType; 2],
+        sum: ElementType,
+        is_strict: bool,
+        may_round: bool,
+    ) -> Option<Self> {
         use DotAlgorithm::*;
         use ElementType as T;
         let fit = |wide: ElementType| types.iter().all(|&ty| holds(wide, ty));
         let algorithm = if let Op::Dot(dot) = op { dot.algorithm } else { None };
+        let precision = match op {
+            Op::Dot(dot) | Op::ScaledDot(dot) => dot.precision,
+            Op::Convolution(convolution) => convolution.precision,
+            _ => [Precision::Default; 2],
+        };
+        // Hopper sums 8-bit floats with about 14 bits. As `bf16` they lose nothing.
+        let may_sum_coarsely = match algorithm {
+            None => !is_strict && precision == [Precision::Default; 2],
+            Some(algorithm) => matches!(algorithm, AnyF8AnyF8F32 | AnyF8AnyF8F32FastAccum),
+        };
         Some(match (sum, algorithm) {
             (T::S32, _) if fit(T::S8) => Self::S8,
             (T::F64, _) => Self::F64,
             (T::F32, Some(F16F16F16 | F16F16F32)) => Self::F16,
             (T::F32, Some(Bf16Bf16Bf16 | Bf16Bf16F32)) => Self::Bf16,
-            (T::F32, _) if types.iter().all(|ty| matches!(ty, T::F8E4M3FN | T::F8E5M2)) => Self::Fp8,
+            (T::F32, _) if may_sum_coarsely && types.iter().all(|ty| matches!(ty, T::F8E4M3FN | T::F8E5M2)) => {
+                Self::Fp8
+            }
             (T::F32, _) if fit(T::BF16) => Self::Bf16,
             (T::F32, _) if fit(T::F16) => Self::F16,
             (T::F32, Some(Bf16Bf16F32X3)) => Self::Bf16Pieces(3),

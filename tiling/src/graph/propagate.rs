@@ -282,7 +282,7 @@ impl<'a, 'm> Propagator<'a, 'm> {
                 Op::Convolution(convolution) => convolution.suits_tf32(dims(1)?, self.region.array_of(id)?.dims()),
                 _ => false,
             };
-        let multiplier = Multiplier::of(&instruction.op, types, ty, may_round);
+        let multiplier = Multiplier::of(&instruction.op, types, ty, self.strict, may_round);
         if let Some(multiplier) = multiplier {
             factors = narrowest.map(|factor| {
                 let input = multiplier.input_type().unwrap_or(self.graph.element_type(factor));

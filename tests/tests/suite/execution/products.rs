@@ -343,3 +343,28 @@ fn eight_bit_blocks_are_multiplied_as_they_are_and_their_sums_scaled() {
         assert!(!hopper.fused().to_string().contains("f32[128,256]"));
     }
 }
+
+/// Each sum has one term of 2^16 and many of 1, which sums of 14 bits would drop.
+#[test]
+fn eight_bit_floats_keep_every_digit_where_that_is_asked_for() {
+    let case = |attributes: &str| {
+        let body = format!(
+            "a = f8e4m3fn[256,256] parameter(0)  b = f8e4m3fn[256,256] parameter(1)
+             c = f32[256,256] dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}{attributes}"
+        );
+        let factor = |at: usize| if at.is_multiple_of(256) { 256.0 } else { 1.0 };
+        Case::new(&body).filled("a", factor).filled("b", factor).exact()
+    };
+    let sums_coarsely = |case: &Case| {
+        let hopper = case.compile_for(&case.module, &bound_by_arithmetic(&DeviceDescription::h100(), 2));
+        hopper.ir().iter().any(|ir| ir.ptx.as_ref().unwrap().contains(".f32.e4m3.e4m3"))
+    };
+    let case = |attributes| case(attributes).options(|options| options.keep_ir = true);
+    assert!(sums_coarsely(&case("")));
+    for case in
+        [case(", operand_precision={high,high}"), case(", operand_precision={highest,highest}"), case("").strict(true)]
+    {
+        assert!(!sums_coarsely(&case));
+        case.check();
+    }
+}

@@ -7,6 +7,8 @@ use super::{Analysis, EXACT, Known, OPEN, SAME_NUMBER, Step, is_address, numbers
 
 /// Tensor cores align their terms with a few bits fewer than `f32` has.
 const SPARE_BITS: f64 = 4.0;
+/// Hopper sums products of 8-bit floats with 14 significant bits.
+const FP8_SUM_EPSILON: f64 = 1.0 / 8192.0;
 
 impl Known {
     /// The finite real and imaginary parts other than zero.
@@ -71,6 +73,17 @@ impl Analysis<'_> {
         }
     }
 
+    /// Whether it is a product of 8-bit floats that docs/numerics.md lets tensor cores sum coarsely.
+    fn may_sum_coarsely(&self, step: &Step) -> bool {
+        let precision = match &step.instruction.op {
+            Op::Dot(dot) => dot.precision,
+            Op::Convolution(convolution) => convolution.precision,
+            _ => return false,
+        };
+        let is_fp8 = |it: &Known| matches!(it.value.element_type(), ElementType::F8E4M3FN | ElementType::F8E5M2);
+        !self.strict && precision == [Precision::Default; 2] && step.operands.iter().all(is_fp8)
+    }
+
     pub(super) fn sum(&mut self, step: &Step) -> Vec<f64> {
         let (op, ty) = (&step.instruction.op, step.value.element_type());
         let is_product = op.called_computations().is_empty();
@@ -101,6 +114,7 @@ impl Analysis<'_> {
             (true, false) => 2.0 * least,
             (false, _) => least,
         };
+        let epsilon = if self.may_sum_coarsely(step) { epsilon.max(FP8_SUM_EPSILON) } else { epsilon };
         let grains = data.iter().map(|operand| operand.grain().0);
         let grain = if is_product { grains.product() } else { grains.fold(1.0, f64::min) };
         let kept = self.factor_digits(step);
