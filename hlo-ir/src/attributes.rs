@@ -323,6 +323,14 @@ pub struct Scatter {
     pub combiner: ComputationId,
 }
 
+impl Scatter {
+    /// The dimensions of updates of this rank: those that pick an index vector, and then those of its window.
+    pub(crate) fn update_dims_by_window(&self, rank: usize) -> Axes {
+        let picking = (0..rank).filter(|dim| !self.update_window_dims.contains(dim));
+        picking.chain(self.update_window_dims.iter().copied()).collect()
+    }
+}
+
 /// A part of an instruction's result that shares its buffer with a part of an operand.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct OperandAlias {

@@ -141,8 +141,13 @@ impl Interpreter<'_> {
         let sums_of = |number: usize| NarrowSums::of(operations.get(number).copied(), arrays[number].ty);
         let mut sums: Vec<_> = (0..count).map(sums_of).collect();
         let is_empty = arrays[0].len() == 0;
-        Positions::All.for_each(&updates[0].dims, |position, index| {
-            let (target, is_inside) = addressing.locate(index);
+        // Window after window, whichever dimensions of the updates come first.
+        let (dims, order) = (&updates[0].dims, scatter.update_dims_by_window(updates[0].dims.len()));
+        let mut index = dims.clone();
+        Positions::All.for_each(&order.iter().map(|&dim| dims[dim]).collect::<Dims>(), |_, ordered| {
+            order.iter().zip(ordered).for_each(|(&dim, &coordinate)| index[dim] = coordinate);
+            let position = index.iter().zip(dims).fold(0, |major, (at, size)| major * size + at) as usize;
+            let (target, is_inside) = addressing.locate(&index);
             if is_inside && !is_empty {
                 let current = results.iter().map(|result| result.get(target));
                 let combined = combiner.call(current.chain(updates.iter().map(|update| update.get(position))))?;

@@ -194,9 +194,14 @@ fn elect_elements(
     indices: InstrId,
     updates: &[InstrId],
 ) -> Vec<InstrId> {
+    // Numbered window after window, so that the last index wins.
+    let rank = graph.dims(updates[0]).len();
+    let order = scatter.update_dims_by_window(rank);
+    let updates = Vec::from_iter(updates.iter().map(|&update| graph.permuted(update, order.clone())));
+    let update_window_dims = (rank - scatter.update_window_dims.len()..rank).collect();
     let (dims, update_shape) = (Dims::from(graph.dims(arrays[0])), graph.array(updates[0]).clone());
     let numbers = graph.positions(update_shape.dims());
-    let winners = greatest(graph, draft, scatter.clone(), &dims, indices, numbers);
+    let winners = greatest(graph, draft, Scatter { update_window_dims, ..scatter.clone() }, &dims, indices, numbers);
     let zero = graph.filled_like(winners, 0);
     let is_updated = graph.compare(Direction::Ge, winners, zero);
     let gather = Gather {
@@ -206,7 +211,7 @@ fn elect_elements(
         slice_sizes: [1][..].into(),
         ..Gather::default()
     };
-    let results = arrays.iter().zip(updates).map(|(&array, &update)| {
+    let results = arrays.iter().zip(updates).map(|(&array, update)| {
         let flat = graph.reshape(update, &[update_shape.element_count()]);
         let shape = Shape::array(graph.element_type(flat), &dims);
         let fetched = graph.add(Op::Gather(gather.clone().into()), shape, [flat, winners]);

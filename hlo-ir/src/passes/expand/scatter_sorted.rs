@@ -92,7 +92,8 @@ impl List {
         // Along an axis on which windows may overlap in part, each element is an update of its own.
         let (spread, kept): (Vec<(usize, usize)>, Vec<_>) =
             spanned.iter().partition(|(axis, _)| indexed.contains(axis) && window[*axis] < dims[*axis]);
-        let listed: Axes = (0..update_dims.len()).filter(|dim| kept.iter().all(|it| it.1 != *dim)).collect();
+        let by_window = scatter.update_dims_by_window(update_dims.len());
+        let listed: Axes = by_window.iter().copied().filter(|dim| kept.iter().all(|it| it.1 != *dim)).collect();
         let listed_dims: Dims = listed.iter().map(|&dim| update_dims[dim]).collect();
         let picking: Axes = (0..listed.len()).filter(|&at| !scatter.update_window_dims.contains(&listed[at])).collect();
 

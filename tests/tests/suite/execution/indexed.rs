@@ -251,3 +251,23 @@ fn sorts() {
         Case::calling(&comparators, &body).within(&["long"], -50..=50).exact().check();
     }
 }
+
+/// The updates have the window's dimension first, so their order in memory is not that of the indices.
+#[test]
+fn of_windows_that_overlap_in_part_the_last_comes_last() {
+    let overwrite = "ROOT b = s32[] parameter(1)";
+    let subtract = "b = s32[] parameter(1)  ROOT c = s32[] subtract(b, a)";
+    for (combine, count, second) in [(overwrite, 3, 10), (overwrite, 100, 10), (subtract, 3, 9), (subtract, 100, 9)] {
+        let combiner = format!("combine {{ a = s32[] parameter(0)  {combine} }}");
+        let body = format!(
+            "x = s32[{size}] parameter(0)  starts = s32[{count}] parameter(1)  windows = s32[2,{count}] parameter(2)
+             y = s32[{size}] scatter(x, starts, windows), update_window_dims={{0}}, inserted_window_dims={{}},
+               scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply=combine",
+            size = count + 1
+        );
+        let case = Case::calling(&combiner, &body).filled("x", |_| 0.0).filled("starts", |at| at as f64);
+        let case = case.filled("windows", |at| if at < count { 10.0 } else { 1.0 }).exact();
+        let results = case.execute(&case.check());
+        assert_eq!(results[0].get_i64(1), second, "{combine}");
+    }
+}
