@@ -175,7 +175,13 @@ impl Recorder<'_> {
             }
         };
         let is_replicated = matches!(self.plan.homes[transfer.to.0], Home::Replicated(_));
-        let start = if is_replicated { self.int(0) } else { self.builder.binary(BinaryOp::MulI, self.block, own) };
+        let mut place = self.block;
+        if let (first @ 1.., Some(share)) = (self.plan.first_blocks[transfer.to.0], share) {
+            // Read without its sign, the place of an earlier block is past the end too.
+            place = self.with(BinaryOp::SubI, place, first.into());
+            place = self.with(BinaryOp::MinUI, place, (size - 1) / share.max(1) + 1);
+        }
+        let start = if is_replicated { self.int(0) } else { self.builder.binary(BinaryOp::MulI, place, own) };
         let end = self.builder.binary(BinaryOp::AddI, start, own);
         let end = self.with(BinaryOp::MinSI, end, words);
 

@@ -7,7 +7,7 @@ use super::{BufferId, Deal, Home, Persistent, Repeat, Task, Teamwork, Transfer, 
 use crate::TiledComputation;
 use crate::graph::Write;
 
-const ALIGNMENT: u64 = 16;
+pub(super) const ALIGNMENT: u64 = 16;
 /// The rest of an SM's memory is its L1 cache, which keeps the weights.
 const MAX_SHARED_BYTES: u64 = 32 << 10;
 /// Every block may keep all of an array of up to this size.
@@ -164,8 +164,20 @@ pub(super) fn place(
     }
     let (blocks, teamwork, sizes) = (blocks as u32, Teamwork::Independent, work.sizes.clone());
     let (originals, tasks, time_us) = Default::default();
-    let mut plan =
-        Persistent { blocks, warps, teamwork, stages, homes, originals, sizes, shares, shared_bytes, tasks, time_us };
+    let mut plan = Persistent {
+        blocks,
+        warps,
+        teamwork,
+        stages,
+        homes,
+        originals,
+        sizes,
+        shares,
+        first_blocks: vec![0; count],
+        shared_bytes,
+        tasks,
+        time_us,
+    };
     surround(&mut plan, work, &is_written);
     (plan, touches)
 }
@@ -183,6 +195,7 @@ fn surround(plan: &mut Persistent, work: &Work, is_written: &[bool]) {
         plan.homes.push(Home::Global);
         plan.sizes.push(plan.sizes[own.0]);
         plan.shares.push(plan.shares[own.0]);
+        plan.first_blocks.push(0);
         before.extend(is_needed.then_some(Task::Copy(Transfer { from: original, to: own })));
         after.extend(is_result.then_some(Task::Copy(Transfer { from: own, to: original })));
     }

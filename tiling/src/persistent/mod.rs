@@ -156,6 +156,8 @@ pub struct Persistent {
     pub sizes: Vec<u64>,
     /// Likewise, how many of its bytes each block copies, unless the size of the grid decides that.
     pub shares: Vec<Option<u64>>,
+    /// Likewise, the block that has the first of those shares.
+    pub first_blocks: Vec<u32>,
     /// The bytes of the buffers in shared memory.
     pub shared_bytes: u32,
     /// The work's tasks with their barriers, between those that fill and empty shared memory.
@@ -219,14 +221,14 @@ impl Task {
 }
 
 impl Persistent {
-    /// One block of a kernel that only copies takes this much of each buffer.
+    /// Copies that wait for each other are made by one block, and so are no longer than this.
     pub const COPIED_BY_A_BLOCK: u64 = 16 << 10;
 
     /// The schedule of a kernel that only copies: `transfers` between buffers of these sizes. A buffer that one of them
     /// writes may be part of another only if one block does them all.
     pub fn of_copies(sizes: Vec<u64>, transfers: &[Transfer], device: &DeviceDescription) -> Self {
         let largest = sizes.iter().copied().max().unwrap_or(0);
-        let blocks = largest.div_ceil(Self::COPIED_BY_A_BLOCK).clamp(1, 4 * u64::from(device.sm_count));
+        let warps = if largest > 512 { 8 } else { 1 };
         let bytes: u64 = transfers.iter().map(|transfer| 2 * sizes[transfer.to.0]).sum();
         let (mut tasks, mut under_way) = (Vec::new(), Vec::<Transfer>::new());
         for &transfer in transfers {
@@ -237,14 +239,24 @@ impl Persistent {
             tasks.push(Task::Copy(transfer));
             under_way.push(transfer);
         }
+        // Each copy has blocks of its own if it can, so that their waits for memory overlap.
+        let (mut shares, mut first_blocks) = (vec![None; sizes.len()], vec![0; sizes.len()]);
+        let (is_one_block, mut blocks) = (tasks.len() > transfers.len(), 0);
+        for Transfer { to, .. } in transfers {
+            let wanted = sizes[to.0].div_ceil(u64::from(warps * device.warp_size) * homes::ALIGNMENT);
+            let own = if is_one_block { 1 } else { wanted.clamp(1, 8 * u64::from(device.sm_count)) };
+            first_blocks[to.0] = if is_one_block { 0 } else { blocks };
+            (shares[to.0], blocks) = (Some(homes::even_share(sizes[to.0], own)), first_blocks[to.0] + own as u32);
+        }
         Self {
-            blocks: blocks as u32,
-            warps: if largest > 512 { 8 } else { 1 },
+            blocks,
+            warps,
             teamwork: Teamwork::Independent,
             stages: Vec::new(),
             homes: vec![Home::Global; sizes.len()],
             originals: Vec::new(),
-            shares: sizes.iter().map(|&size| Some(homes::even_share(size, blocks))).collect(),
+            shares,
+            first_blocks,
             sizes,
             shared_bytes: 0,
             tasks,
