@@ -82,6 +82,21 @@ fn packed_elements_are_stored_as_whole_bytes() {
 }
 
 #[test]
+fn packed_rows_that_start_inside_a_byte_leave_their_neighbours_alone() {
+    let body = "x = TYPE[37,131] parameter(0)  u = TYPE[5,67] parameter(1)  row = s32[] parameter(2)
+        column = s32[] parameter(3)  t = TYPE[131,37] transpose(x), dimensions={1,0}
+        updated = TYPE[37,131] dynamic-update-slice(x, u, row, column)
+        starts = s32[5,2] constant({{0,0}, {3,64}, {36,33}, {-1,2}, {4,65}})
+        scattered = TYPE[37,131] scatter(x, starts, u), update_window_dims={1}, inserted_window_dims={0},
+          scatter_dims_to_operand_dims={0,1}, index_vector_dim=1, unique_indices=true, to_apply=second";
+    for (ty, column) in [(S4, 1), (S4, 64), (U2, 15), (F4E2M1FN, 7)] {
+        let second = format!("second {{ a = {ty}[] parameter(0)  ROOT b = {ty}[] parameter(1) }}");
+        let case = Case::calling(&second, &body.replace("TYPE", &ty.to_string())).any_bits();
+        case.within(&["row"], 3..=3).within(&["column"], column..=column).expect(Expect::Identical).check();
+    }
+}
+
+#[test]
 fn large_scatters_of_rows_become_gathers() {
     let body = |ty: ElementType, op: &str| {
         format!(
