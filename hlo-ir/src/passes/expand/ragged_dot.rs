@@ -6,8 +6,7 @@
 //! and not with the rows times the groups.
 //!
 //! A last gather brings the tiles' rows back into order, which is free if it fuses into a user. A result that goes to
-//! memory as it is would take a further pass for that. So where groups are long, its tiles are the aligned ones, each
-//! for the group of its first row. A second, small dot then overwrites the rows of the groups that start inside a tile.
+//! memory as it is would take a further pass for that, so there each tile scatters its own rows.
 
 use super::ops::index_type;
 use super::tensor::Tensor;
@@ -19,8 +18,6 @@ use crate::{
 /// The rows of a tensor-core tile, and the fewest that one instruction takes.
 const FULL_TILE: i64 = 128;
 const LEAST_TILE: i64 = 16;
-/// With groups of this many rows, overwriting a tile for each costs less than gathering all rows.
-const LONG_GROUP: i64 = 4 * FULL_TILE;
 /// Up to this many groups, it takes less time to try each partial product for each group than to scatter them.
 const MAX_MASKED_SUMS: i64 = 32;
 
@@ -119,21 +116,21 @@ impl<'s> Tiles<'s> {
         self.without_rest(slices(products, place, 1).reshape(&[place.size(0) * self.rows, products.size(1)]))
     }
 
-    /// The same, from aligned tiles, which the rows must be a whole number of.
-    fn overwritten(&self, multiply: impl Fn(Tensor<'s>, Tensor<'s>) -> Tensor<'s>) -> Tensor<'s> {
-        let (sheet, group) = (self.starts.sheet, self.iota(2, self.starts.size(2)));
-        let origins = self.iota(1, self.rows / self.height) * self.height;
-        let most = self.without_rest(multiply(origins, self.of_rows(origins, group)));
-
-        let [group, starts, ends] =
-            [group, self.starts, self.ends].map(|it| it.slice(2, 1..it.size(2)).transpose(&[0, 2, 1]));
-        let origins = (starts - starts % self.height).min(self.rows - self.height);
-        let row = origins + self.iota(2, self.height);
-        let targets = (self.lists() * self.rows + row).unless(row.lt(starts) | row.ge(ends), most.size(0));
-        let rest = multiply(origins, group);
-        let overwrite = Scatter { unique_indices: true, ..by_rows(2, sheet.overwriter(most.ty())) };
-        let shape = Shape::array(most.ty(), most.dims());
-        sheet.add(Op::Scatter(overwrite.into()), shape, &[most, targets.reshape(&[rest.size(0)]), rest])
+    /// The same, with each tile writing its own rows. The last group's tiles go on to the end, with zeros.
+    fn scattered(&self, multiply: impl Fn(Tensor<'s>, Tensor<'s>) -> Tensor<'s>) -> Tensor<'s> {
+        let (sheet, lists, groups) = (self.starts.sheet, self.starts.size(0), self.starts.size(2));
+        let ends = self.ends.unless(self.iota(2, groups).eq(groups - 1), self.rows);
+        let end_tiles = self.first_tiles + (ends - self.starts + (self.height - 1)) / self.height;
+        let contents = Self { ends, end_tiles, ..*self }.contents();
+        let products = multiply(contents.origin, contents.group);
+        let row = contents.origin + self.iota(2, self.height);
+        let is_in_a_group = row.lt(self.ends.slice(2, groups - 1..groups)).reshape(&[products.size(0), 1]);
+        let targets = (self.lists() * self.rows + row).unless(row.lt(contents.start) | row.ge(contents.end), -1);
+        let overwrite = Scatter { unique_indices: true, ..by_rows(2, sheet.overwriter(products.ty())) };
+        let shape = Shape::array(products.ty(), [lists * self.rows, products.size(1)]);
+        let operands =
+            [sheet.unwritten(shape.clone()), targets.reshape(&[products.size(0)]), products.only(is_in_a_group)];
+        sheet.add(Op::Scatter(overwrite.into()), shape, &operands)
     }
 }
 
@@ -238,9 +235,9 @@ fn ragged_rows<'s>(
         let products = lhs.sheet.add(batched(dot, &[3], &[1]), Shape::array(ty, dims), &[left, right]);
         products.reshape(&[dims[0] * dims[1], dims[2] * dims[3]])
     };
-    match destination == Destination::Memory && rows / groups >= LONG_GROUP && rows % tiles.height == 0 {
-        true => tiles.overwritten(multiply),
-        false => tiles.gathered(multiply),
+    match destination {
+        Destination::Memory => tiles.scattered(multiply),
+        Destination::Kernels => tiles.gathered(multiply),
     }
 }
 

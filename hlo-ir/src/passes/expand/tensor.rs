@@ -71,6 +71,13 @@ impl Sheet {
         self.constant(ArrayLiteral::scalar_f64(ty, value)).broadcast(dims)
     }
 
+    /// Memory of which every element will be overwritten.
+    pub(super) fn unwritten(&self, shape: Shape) -> Tensor<'_> {
+        let (memory, mut graph) = (Instruction::unwritten(shape), self.graph.borrow_mut());
+        let named = graph.derive(memory.op, memory.shape, []);
+        Tensor { sheet: self, id: graph.push(Instruction { backend_config: memory.backend_config, ..named }) }
+    }
+
     /// The numbers below `size`, along one axis of an array of `rank`.
     pub(super) fn iota(&self, ty: ElementType, rank: usize, axis: usize, size: i64) -> Tensor<'_> {
         let dims = Dims::from_iter((0..rank).map(|other| if other == axis { size } else { 1 }));

@@ -31,7 +31,7 @@ fn groups_of_any_sizes() {
 }
 
 #[test]
-fn long_groups_overwrite_the_tiles_that_they_start_in() {
+fn tiles_scatter_a_result_that_goes_to_memory() {
     let mut case = Case::new(
         "x = s32[2,2048,2] parameter(0)
         w = s32[4,2,3] parameter(1)

@@ -13,6 +13,8 @@ use crate::{Copy, DotNest, Schedule, Step, Tile, TiledDot};
 /// The rows of one `mma.sync`, and the threads that share a row of its sums.
 const WARP_ROWS: f64 = 16.0;
 const ROW_THREADS: f64 = 4.0;
+/// Whole rows at places that the data pick still move in vectors, for this many more slots an element.
+const PICKED_ROW_SLOTS: f64 = 5.0;
 
 /// What one run of some steps takes, in one block.
 #[derive(Clone, Copy, Default)]
@@ -290,7 +292,12 @@ impl Tally<'_> {
                 None => {
                     usage.exchanged_bytes = usage.exchanged_bytes.max(bytes);
                     let is_irregular = self.model.part.indexer().irregular_axes(offset).intersects(self.tiled(axes));
+                    let indexer = self.model.part.indexer();
+                    let regular = axes - indexer.irregular_axes(offset);
                     3.0 + match self.nest.mma {
+                        Mma::Wgmma if self.aligned_along(offset, ty, regular).is_some() && is_irregular => {
+                            PICKED_ROW_SLOTS
+                        }
                         Mma::Wgmma => calibration.unaligned_slots,
                         _ if is_irregular => calibration.irregular_slots,
                         _ => 0.0,
