@@ -12,6 +12,8 @@ pub(crate) fn of_node(part: &TileGraph, id: NodeId) -> f64 {
         {
             6.0 * of_operation(&Op::Binary(BinaryOp::Multiply), part.element_type(id))
         }
+        // With its two shifts, which have been counted, it is one instruction.
+        Node::Map { op: Op::Binary(BinaryOp::Or), operands } if is_rotation(part, id, operands) => -1.0,
         Node::Map { op, operands } => {
             let types = operands.iter().chain([&id]).map(|&node| part.element_type(node));
             of_operation(op, types.max_by_key(|ty| ty.bits()).unwrap_or(ElementType::F32))
@@ -21,6 +23,18 @@ pub(crate) fn of_node(part: &TileGraph, id: NodeId) -> f64 {
         Node::Load { .. } | Node::Constant(_) | Node::Reduce { .. } | Node::Reduced { .. } => 0.0,
         Node::Scan(_) | Node::Sort(_) => 0.0,
     }
+}
+
+/// Whether `halves` are one word shifted up and down, as in random numbers and hashes.
+fn is_rotation(part: &TileGraph, id: NodeId, halves: &[NodeId]) -> bool {
+    let shifted = |wanted: BinaryOp| {
+        halves.iter().find_map(|&half| match part.node(half) {
+            Node::Map { op: Op::Binary(op), operands } if *op == wanted => Some(operands[0]),
+            _ => None,
+        })
+    };
+    let [up, down] = [BinaryOp::ShiftLeft, BinaryOp::ShiftRightLogical].map(shifted);
+    part.element_type(id).bits() == 32 && up.is_some() && up == down
 }
 
 /// The slots of an elementwise operation whose widest operand or result has type `ty`.

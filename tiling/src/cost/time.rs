@@ -28,6 +28,8 @@ const CAPPED_BASE_REGISTERS: f64 = 16.0;
 const USUAL_WARPS: f64 = 6.0;
 /// Blocks that hand on a scan's totals measure best with 8, and lose this share for each doubling away from that.
 const CHAINED_WARPS: (f64, f64) = (8.0, 0.08);
+/// The first blocks start together, so their totals reach each other a warp's look back at a time, in this many cycles.
+const LOOK_BACK_CYCLES: f64 = 150.0;
 /// The registers that masking a window's ends takes.
 const WINDOW_REGISTERS: f64 = 24.0;
 
@@ -153,7 +155,8 @@ impl Part<'_> {
         let exposed =
             if block.hidden > 0.0 { calibration.unhidden_compute_with_prefetch } else { calibration.unhidden_compute };
         let cycles = overlapped * (1.0 + calibration.cluster_waste * cluster.log2())
-            + exposed * limits[2].min(memory) / resident.min(per_sm).powi(2);
+            + exposed * limits[2].min(memory) / resident.min(per_sm).powi(2)
+            + work.tickets * blocks.min(sms * resident) / f64::from(device.warp_size) * LOOK_BACK_CYCLES;
         let code_misses = 1.0 + (block.code / calibration.slow_code_slots).powi(2);
         let usual = (USUAL_WARPS, calibration.penalty_per_warp_doubling);
         let (best_warps, penalty) = if work.tickets > 0.0 { CHAINED_WARPS } else { usual };
