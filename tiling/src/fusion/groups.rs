@@ -48,6 +48,9 @@ impl Members {
     }
 }
 
+/// New members for some groups. One that is left with no outputs goes.
+pub(super) type Change = Vec<(GroupId, Members)>;
+
 /// The operands that an instruction changes in place.
 pub(super) fn updated_operands(computation: &Computation, id: InstrId) -> &[InstrId] {
     let operands = &computation[id].operands;
@@ -127,6 +130,11 @@ impl<'a> Groups<'a> {
         &self.readers[value.index()]
     }
 
+    /// The group that stores `value`.
+    pub fn producer(&self, value: InstrId) -> Option<GroupId> {
+        self.producers[value.index()]
+    }
+
     /// The groups that read an output of `id`, once for each such output.
     pub fn consumers(&self, id: GroupId) -> impl Iterator<Item = GroupId> {
         self[id].members.outputs.iter().flat_map(|&output| self.readers(output)).copied()
@@ -134,7 +142,7 @@ impl<'a> Groups<'a> {
 
     /// The groups that `id` reads from, once for each input.
     pub fn producers(&self, id: GroupId) -> impl Iterator<Item = GroupId> {
-        self[id].members.inputs.iter().filter_map(|input| self.producers[input.index()])
+        self[id].members.inputs.iter().filter_map(|&input| self.producer(input))
     }
 
     /// What `outputs` need when `first` and `second` are one kernel.

@@ -19,6 +19,8 @@ const MAX_OPERATIONS_BESIDE_PRODUCT: usize = 80;
 /// A block goes through unrelated reductions one after another, and each has an axis to search. The norms of an optimiser's
 /// tensors are better off side by side, as parts of a kernel.
 const MAX_UNRELATED_REDUCTIONS: usize = 2;
+/// Every block takes a reduction to a scalar for itself. Up to this length, that is one wait for memory.
+const MAX_REPEATED_TERMS: i64 = 1 << 13;
 
 /// Why the kernel's code would be too long, if it would.
 pub(super) fn excess(tiled: &TiledComputation) -> Option<Boundary> {
@@ -30,7 +32,7 @@ pub(super) fn excess(tiled: &TiledComputation) -> Option<Boundary> {
             return None;
         }
         let (scalar, on_tiles) = operations(part);
-        if scalar > MAX_SCALAR_OPERATIONS {
+        if scalar > MAX_SCALAR_OPERATIONS || repeated_terms(part) > MAX_REPEATED_TERMS {
             return Some(Boundary::ScalarWork);
         }
         (on_tiles > MAX_OPERATIONS_BESIDE_PRODUCT && !part.dots().is_empty()).then_some(Boundary::TooLarge)
@@ -41,6 +43,13 @@ pub(super) fn excess(tiled: &TiledComputation) -> Option<Boundary> {
 fn unrelated_reductions(part: &TileGraph) -> usize {
     let to_scalars = part.ids().filter(|&id| part.axes(id).is_empty()).map(|id| part.node(id).reduced_axes());
     FxHashSet::from_iter(to_scalars.filter(|axes| !axes.is_empty())).len()
+}
+
+/// The length of the longest reduction to a scalar, if the part has many blocks.
+fn repeated_terms(part: &TileGraph) -> i64 {
+    let (indexer, to_scalars) = (part.indexer(), part.ids().filter(|&id| part.axes(id).is_empty()));
+    let longest = to_scalars.map(|id| indexer.volume(part.node(id).reduced_axes())).max().unwrap_or(0);
+    if indexer.volume(indexer.all_axes() - part.local_axes()) < MANY_POSITIONS { 0 } else { longest }
 }
 
 /// The arithmetic on scalars, and that on tiles.

@@ -3,10 +3,12 @@
 //! [`fuse_in`] lists the rewrites that come first. Then:
 //!
 //! 1. Each chain of dots, such as attention, becomes a group, and instructions that plainly belong with their users are grouped without asking.
-//! 2. *Priority fusion* moves producers into all their users, the greatest predicted gain first.
+//! 2. *Priority fusion* moves producers into all their users, the greatest predicted gain first. What stays is stored
+//!    before it is widened, and so are the terms of a reduction whose one block would be slow to compute them.
 //! 3. Groups that feed each other or read the same array are merged into kernels with several outputs.
 //! 4. A sum of floats that is left in several groups is stored by one and loaded by the others.
-//! 5. Small groups that follow each other and share nothing are merged, to save their launches.
+//! 5. Large arrays that live across the peak of memory are computed again, or combined, where that is nearly free.
+//! 6. Small groups that follow each other and share nothing are merged, to save their launches.
 //!
 //! Fusions that the module already has are left as they are, but for the marks of [`hlofuse_hlo_ir::numerics`]. No kernel holds an `opt-barrier`, so none spans one.
 
@@ -19,10 +21,12 @@ mod groups;
 mod invert;
 mod length;
 mod materialize;
+mod narrow;
 mod operands;
 mod orient;
 mod outer;
 mod overrides;
+mod peak;
 mod pitch;
 mod price;
 mod priority;
@@ -36,6 +40,7 @@ mod small_loops;
 mod split;
 mod state;
 mod sums;
+mod terms;
 mod writer;
 
 use std::borrow::Cow;
@@ -92,7 +97,7 @@ pub enum Boundary {
     SharedPass,
     /// The fused kernel would have too much code or too many arguments.
     TooLarge,
-    /// It is long scalar arithmetic, which every thread of the fused kernel would repeat.
+    /// It is long work for a scalar, which every thread or block of the fused kernel would repeat.
     ScalarWork,
     /// A large product in the fused kernel could not be multiplied a tile at a time.
     TensorCores,
@@ -125,7 +130,7 @@ impl fmt::Display for Boundary {
             Self::ManyUsers => f.write_str("too many kernels use it"),
             Self::SharedPass => f.write_str("it makes partial results from an array that is read elsewhere too"),
             Self::TooLarge => f.write_str("fusing it into its users would make too large a kernel"),
-            Self::ScalarWork => f.write_str("every thread of its users would repeat its long scalar arithmetic"),
+            Self::ScalarWork => f.write_str("every block of its users would repeat its long work for a scalar"),
             Self::TensorCores => f.write_str("fusing it into its users would take a product off the tensor cores"),
             Self::RepeatedExchange => f.write_str("fusing it into its users would repeat an all-reduce"),
             Self::RepeatedSum => f.write_str("fusing it into its users would take a sum twice, in different orders"),
@@ -215,8 +220,11 @@ pub fn fuse_in(mut passes: PassManager, device: &DeviceDescription, options: &Fu
         groups.state = state::State::of(module, &computation, &alternating);
         let mut pricer = Pricer::new(module, &computation, device, options, &overrides, &mut prices);
         priority::fuse_producers(&mut groups, &mut pricer);
+        narrow::store_narrow(&mut groups, &mut pricer);
+        terms::store_slow_terms(&mut groups, &mut pricer);
         siblings::merge_neighbours(&mut groups, &mut pricer);
         sums::compute_once(module, &mut groups, &mut pricer);
+        peak::lower_peak(&mut groups, &mut pricer);
         donated::update_in_place(&mut groups, &mut pricer);
         small::merge_small(&mut groups, &mut pricer);
         unmet.extend(overrides.unmet(&groups));

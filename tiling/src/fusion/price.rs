@@ -7,7 +7,7 @@ use hlofuse_hlo_ir::{Computation, InstrId, Module, Op};
 use hlofuse_stream_executor::DeviceDescription;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
-use super::groups::{GroupId, Groups, Members};
+use super::groups::{Change, GroupId, Groups, Members};
 use super::overrides::Overrides;
 use super::{Boundary, FusionOptions, exchange, length, sums};
 use crate::graph::{Combiner, Node, TileGraph};
@@ -99,6 +99,25 @@ impl<'a> Pricer<'a> {
             return Err(Boundary::Requested);
         }
         self.price(members, true)
+    }
+
+    /// Makes the change if all its kernels can be made, and they lose less than `allowance_us`.
+    pub fn apply(&mut self, groups: &mut Groups, change: Change, allowance_us: f64) -> bool {
+        let times = change.iter().map(|(_, members)| self.time_of_merged(members));
+        let Ok(times) = times.collect::<Result<Vec<f64>, Boundary>>() else { return false };
+        let before_us: f64 = change.iter().map(|(id, _)| self.time_of(groups, *id)).sum();
+        if times.iter().sum::<f64>() - before_us >= allowance_us {
+            return false;
+        }
+        let mut former = Vec::new();
+        for ((id, members), time_us) in change.into_iter().zip(times) {
+            former.extend(match members.outputs.is_empty() {
+                true => groups.remove(id),
+                false => groups.replace(id, members, Some(time_us)),
+            });
+        }
+        groups.prune(former);
+        true
     }
 
     fn price(&mut self, members: &Members, is_limited: bool) -> Result<f64, Boundary> {

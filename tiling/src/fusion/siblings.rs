@@ -57,10 +57,17 @@ pub(super) fn merge_neighbours(groups: &mut Groups, pricer: &mut Pricer) {
     }
 }
 
-/// An update of an array that others read stays alone, since whatever else its kernel read could force a copy of it.
+/// An update of an array that others have yet to read stays alone, since whatever else its kernel read could force a
+/// copy of it. So does a scatter whose updates may collide.
 pub(super) fn may_merge(groups: &Groups, id: GroupId) -> bool {
-    let is_plain = |it: &InstrId| !matches!(groups.computation[*it].op, Op::Scatter(_));
-    let is_own = |array: InstrId| groups.readers(array).len() == 1 && groups.state.next(array).is_some();
+    let is_plain =
+        |it: &InstrId| !matches!(&groups.computation[*it].op, Op::Scatter(scatter) if !scatter.unique_indices);
+    let is_own = |array: InstrId| {
+        let readers = groups.readers(array);
+        groups.state.next(array).is_some()
+            && readers.len() <= 2 * NEIGHBOURS
+            && readers.iter().all(|&reader| reader == id || follows(groups, id, reader))
+    };
     groups.contains(id)
         && groups[id].is_kernel
         && groups[id].members.inside.iter().all(is_plain)

@@ -10,6 +10,7 @@ pub(super) struct State {
     pub is_entry: bool,
     /// For each old value, the next.
     next: FxHashMap<InstrId, InstrId>,
+    replacements: FxHashSet<InstrId>,
 }
 
 /// The names of the bodies of counted loops, and of `small` ones.
@@ -48,12 +49,18 @@ impl State {
             true => Some((id, result(donated.get(&place)?)?)),
             false => Some((id, result(&[place.1.filter(|_| computation.parameters().len() == 1)?])?)),
         });
-        let next = next.collect();
-        Self { alternates: alternating.contains(computation.name()), is_entry, next }
+        let next: FxHashMap<_, _> = next.collect();
+        let replacements = next.iter().filter(|(old, next)| old != next).map(|(_, &next)| next).collect();
+        Self { alternates: alternating.contains(computation.name()), is_entry, next, replacements }
     }
 
     /// What replaces `old`, if that is state.
     pub fn next(&self, old: InstrId) -> Option<InstrId> {
         self.next.get(&old).copied()
+    }
+
+    /// Whether `value` takes the place of some state.
+    pub fn is_next(&self, value: InstrId) -> bool {
+        self.replacements.contains(&value)
     }
 }

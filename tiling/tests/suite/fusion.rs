@@ -176,3 +176,75 @@ fn rewritten_reductions_keep_their_results() {
         assert!((0..want.len()).all(|i| (got.get_f64(i) / want.get_f64(i) - 1.0).abs() < 1e-5));
     }
 }
+
+/// The shapes of the arrays that the entry's fusions store.
+fn stored(module: &Module) -> Vec<String> {
+    let fused = fuse(module, &DeviceDescription::h100(), &FusionOptions::default()).module;
+    verify(&fused).unwrap();
+    let fusions = fused.entry().iter().filter(|(_, it)| matches!(it.op, Op::Fusion { .. }));
+    fusions
+        .flat_map(|(_, it)| it.shape.leaves())
+        .map(|array| format!("{}{:?}", array.element_type(), array.dims()))
+        .collect()
+}
+
+#[test]
+fn a_value_is_stored_before_it_is_widened() {
+    let widened = module(
+        "x = bf16[4096,1024] parameter(0)  w = bf16[1024,1024] parameter(1)  picks = s32[8192] parameter(2)
+         y = bf16[4096,1024] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+         wide = f32[4096,1024] convert(y)
+         ROOT z = f32[8192,1024] gather(wide, picks), offset_dims={1}, collapsed_slice_dims={0}, start_index_map={0},
+           index_vector_dim=1, slice_sizes={1,1024}",
+    );
+    assert_eq!(stored(&widened), ["bf16[4096, 1024]", "f32[8192, 1024]"]);
+}
+
+#[test]
+fn terms_that_one_block_would_be_slow_to_compute_are_stored() {
+    let sum_of = |terms: &str| {
+        stored(&module(&format!(
+            "x = f32[16384] parameter(0)  zero = f32[] constant(0)  {terms}
+             ROOT total = f32[] reduce(terms, zero), dimensions={{0}}, to_apply=sum"
+        )))
+    };
+    assert_eq!(sum_of("terms = f32[16384] multiply(x, x)"), ["f32[]"]);
+    let powers = "a = f32[16384] power(x, x)  b = f32[16384] atan2(a, x)  c = f32[16384] power(b, x)
+        d = f32[16384] atan2(c, x)  e = f32[16384] power(d, x)  terms = f32[16384] atan2(e, x)";
+    assert_eq!(sum_of(powers), ["f32[16384]", "f32[]"]);
+}
+
+/// Calls of a library that end in `last`, and hold four arrays at once. A product gives the program some time.
+fn peak_after(early: &str) -> String {
+    let call =
+        |(name, operands)| format!("{name} = f32[2048,2048] custom-call({operands}), custom_call_target=\"f\"\n");
+    let calls = String::from_iter([("c", early), ("d", "c"), ("e", "c, d"), ("f", "c, d, e")].map(call));
+    calls
+        + "late = f32[2048,2048] dot(f, f), lhs_contracting_dims={1}, rhs_contracting_dims={0},
+        operand_precision={highest,highest}\n"
+        + &call(("last", "late"))
+}
+
+#[test]
+fn arrays_that_would_wait_across_the_peak_are_combined_before_it() {
+    let stages = module(&format!(
+        "x = f32[2048,2048] parameter(0)  a = f32[2048,2048] custom-call(x), custom_call_target=\"f\"
+         b = f32[2048,2048] custom-call(a), custom_call_target=\"f\"  next = f32[2048,2048] multiply(a, b)
+         {}  both = f32[2048,2048] add(a, b)  ROOT y = f32[2048,2048] subtract(both, last)",
+        peak_after("next")
+    ));
+    let kernels = fusions(&stages, false);
+    let adds = Vec::from_iter(kernels.iter().map(|kernel| kernel.0.contains(&"add")));
+    assert_eq!(adds, [true, false, false], "{kernels:?}");
+}
+
+#[test]
+fn an_array_that_would_wait_across_the_peak_is_computed_again() {
+    let body = format!(
+        "x = f32[2048,2048] parameter(0)  kept = f32[2048,2048] exponential(x)
+         {}  ROOT y = f32[2048,2048] subtract(kept, last)",
+        peak_after("kept")
+    );
+    let exponentials = |size| count(&module(&body.replace("2048", size)), false, "exponential");
+    assert_eq!(["2048", "512"].map(exponentials), [2, 1]);
+}

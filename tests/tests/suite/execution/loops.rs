@@ -1,6 +1,7 @@
 //! Loops as steps and as one kernel, and state that stays where it is.
 
-use hlofuse::{Compilation, Kind, LoopKernels, Teamwork};
+use hlofuse::{Compilation, Kind, LoopKernels, Override, Teamwork};
+use hlofuse_hlo_ir::Computation;
 use hlofuse_stream_executor::{Argument, Handlers};
 
 use super::case::{Case, device, is_host};
@@ -102,6 +103,28 @@ fn a_recurrence_takes_turns_between_two_buffers() {
     for trips in [5, 8] {
         assert_eq!(repeated_copies(&check_every_form(recurrence(trips))), [""; 0]);
     }
+}
+
+#[test]
+fn a_row_is_scattered_by_the_kernel_that_computes_it() {
+    // As in a Runge-Kutta method. The last two stages are out of range, and change no row.
+    let state = [["stages", "s32[50,5,24]", "updated"], ["slope", "s32[50,24]", "next"]];
+    let work = "mixed = s32[50,24] reduce(stages, zero), dimensions={1}, to_apply=add_s32
+        mirrored = s32[50,24] reverse(mixed), dimensions={0,1}
+        next = s32[50,24] multiply(mixed, mirrored)
+        row = s32[50,24] not(next)
+        at = s32[1] reshape(i)
+        updated = s32[50,5,24] scatter(stages, at, row), update_window_dims={0,1}, inserted_window_dims={1},
+          scatter_dims_to_operand_dims={1}, index_vector_dim=0, unique_indices=true, to_apply=add_s32";
+    let case = case(&state, &times(7), work, "")
+        .options(|options| _ = options.overrides.insert("mixed".into(), Override::Store));
+    let steps = check_every_form(case);
+    let is_joint = |(_, body): (_, &Computation)| {
+        let stores_slope = body.result_shape().leaves().iter().any(|array| array.dims() == [50, 24]);
+        stores_slope && body.iter().any(|(_, it)| it.op.opcode() == "scatter")
+    };
+    assert!(steps.fused().computations().any(is_joint), "{}", steps.fused());
+    assert_eq!(repeated_copies(&steps), [""; 0]);
 }
 
 /// Its end depends on a reduction over all the state, which neighbours exchange.
