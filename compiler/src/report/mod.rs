@@ -185,7 +185,7 @@ fn describe_kernel(
     let reason = match kernels.custom.refusal(launch.fusion) {
         Some(refusal) => refusal,
         None if let Some(why) = fused.unfused_attention(launch.fusion.computation, body) => {
-            format!("attention's scores go to memory: {why}")
+            format!("its softmax's scores go to memory: {why}")
         }
         None if form.multiplies_matrices() => format!("XLA has no kind for matrix products; those aside, {why}"),
         None if form >= Form::Reduction && kind == EmitterKind::Loop => {

@@ -147,6 +147,7 @@ fn erfc(graph: &mut Graph, narrow: InstrId) -> InstrId {
     }
     let tail = graph.unary(UnaryOp::Exp, logarithm.expect("there are coefficients"));
     let [zero, two] = [0.0, 2.0].map(|value| filled(graph, value));
+    // A comparison in the total order would take several instructions.
     let below = Op::Compare { direction: Direction::Lt, total_order: false };
     let is_negative = graph.add(below, Shape::array(ElementType::Pred, &dims[..]), [x, zero]);
     let rest = graph.binary(BinaryOp::Subtract, two, tail);

@@ -108,8 +108,7 @@ fn sum_windows(
     let election = Election::hold(graph, draft, &scatter, &dims, &window, indices);
 
     // The dimensions that pick a window go first, and then become one.
-    let picking = (0..update_dims.len()).filter(|axis| !scatter.update_window_dims.contains(axis));
-    let permutation: Axes = picking.chain(scatter.update_window_dims.iter().copied()).collect();
+    let permutation = scatter.update_dims_by_window(update_dims.len());
     let ordered: Dims = permutation.iter().map(|&axis| update_dims[axis]).collect();
     let picking_rank = ordered.len() - scatter.update_window_dims.len();
     let window_axes: Axes = (picking_rank..ordered.len()).collect();
@@ -127,7 +126,7 @@ fn sum_windows(
         indices_are_sorted: false,
     };
     let fetched = graph.add(Op::Gather(gather.into()), Shape::array(ty, &ordered), [array, indices]);
-    let updates = graph.add(Op::Transpose { permutation }, Shape::array(ty, &ordered), [updates]);
+    let updates = graph.permuted(updates, permutation);
     let mut places = election.winners;
     let nowhere = graph.filled_like(places, -1);
     for (component, &axis) in scatter.scatter_dims_to_operand_dims.iter().enumerate() {
