@@ -224,7 +224,7 @@ pub fn fuse_in(mut passes: PassManager, device: &DeviceDescription, options: &Fu
         terms::store_slow_terms(&mut groups, &mut pricer);
         siblings::merge_neighbours(&mut groups, &mut pricer);
         sums::compute_once(module, &mut groups, &mut pricer);
-        peak::lower_peak(&mut groups, &mut pricer);
+        peak::lower_peak(&mut groups, &mut pricer, device);
         donated::update_in_place(&mut groups, &mut pricer);
         small::merge_small(&mut groups, &mut pricer);
         unmet.extend(overrides.unmet(&groups));

@@ -5,6 +5,7 @@
 
 use hlofuse_fusion_analysis::is_view;
 use hlofuse_hlo_ir::{InstrId, Op};
+use hlofuse_stream_executor::DeviceDescription;
 
 use super::Override;
 use super::groups::{Change, GroupId, Groups, Members};
@@ -13,8 +14,8 @@ use super::siblings::may_merge;
 
 /// A tenth of the peak is worth a tenth of this share of the kernels' time.
 const TIME_FOR_MEMORY: f64 = 0.05;
-/// Smaller arrays are not worth a change, and may live longer for one.
-const LARGE_BYTES: u64 = 4 << 20;
+/// An array under this share of L2 is not worth a change, and may live longer for one.
+const LARGE_SHARE: f64 = 0.08;
 /// The peak moves as it falls. It is sought this often.
 const ROUNDS: usize = 4;
 /// The most instructions that are computed again for one array.
@@ -31,11 +32,13 @@ struct Peak {
     order: usize,
     /// What saving one byte of it may cost.
     us_per_byte: f64,
+    large_bytes: u64,
 }
 
-pub(super) fn lower_peak(groups: &mut Groups, pricer: &mut Pricer) {
+pub(super) fn lower_peak(groups: &mut Groups, pricer: &mut Pricer, device: &DeviceDescription) {
+    let large_bytes = (LARGE_SHARE * device.l2_bytes as f64).ceil() as u64;
     for _ in 0..ROUNDS {
-        let Some(peak) = Peak::find(groups, pricer) else { return };
+        let Some(peak) = Peak::find(groups, pricer, large_bytes) else { return };
         let mut is_lower = false;
         for value in groups.computation.ids() {
             let saving = peak.recompute(groups, value);
@@ -92,7 +95,7 @@ fn is_repeatable(groups: &Groups, id: InstrId) -> bool {
 }
 
 impl Peak {
-    fn find(groups: &mut Groups, pricer: &mut Pricer) -> Option<Self> {
+    fn find(groups: &mut Groups, pricer: &mut Pricer, large_bytes: u64) -> Option<Self> {
         let (mut given, mut changes) = (0, Vec::new());
         for id in groups.ids().into_iter().filter(|&id| !is_only_view(groups, id)) {
             for &value in groups[id].members.outputs.iter().filter(|&&value| !groups.state.is_next(value)) {
@@ -109,10 +112,10 @@ impl Peak {
             *live += change;
             Some((*live, order))
         });
-        let (most, order) = live.max().filter(|&(most, _)| most >= 2 * LARGE_BYTES as i64)?;
+        let (most, order) = live.max().filter(|&(most, _)| most >= 2 * large_bytes as i64)?;
         let kernels = Vec::from_iter(groups.ids().into_iter().filter(|&id| groups[id].is_kernel));
         let time_us: f64 = kernels.into_iter().map(|id| pricer.time_of(groups, id)).sum();
-        Some(Self { order, us_per_byte: TIME_FOR_MEMORY * time_us / (given + most) as f64 })
+        Some(Self { order, large_bytes, us_per_byte: TIME_FOR_MEMORY * time_us / (given + most) as f64 })
     }
 
     fn late_readers(&self, groups: &Groups, value: InstrId) -> Vec<GroupId> {
@@ -130,7 +133,7 @@ impl Peak {
             }
         };
         let is_temporary = !is_given(groups, value) && groups.readers(value).iter().all(is_direct);
-        (bytes(groups, value) >= LARGE_BYTES && is_temporary).then_some(producer)
+        (bytes(groups, value) >= self.large_bytes && is_temporary).then_some(producer)
     }
 
     /// Whether a kernel after the peak can read `value` without raising the peak, or forcing a copy.
@@ -140,7 +143,7 @@ impl Peak {
         };
         let is_free = || {
             is_given(groups, value)
-                || bytes(groups, value) < LARGE_BYTES
+                || bytes(groups, value) < self.large_bytes
                 || !self.late_readers(groups, value).is_empty()
         };
         groups.producer(value).is_some_and(|producer| groups[producer].order <= self.order)
@@ -176,7 +179,7 @@ impl Peak {
             let outputs = old.outputs.iter().copied().filter(|&id| id != value).collect();
             changed.push((producer, Members::behind(computation, outputs, |id| old.inputs.contains(&id))));
         }
-        let longer_lived = again.inputs.iter().map(|&id| bytes(groups, id)).filter(|&size| size < LARGE_BYTES);
+        let longer_lived = again.inputs.iter().map(|&id| bytes(groups, id)).filter(|&size| size < self.large_bytes);
         Some(Saving { change: changed, bytes: bytes(groups, value).checked_sub(longer_lived.sum())? })
     }
 
@@ -196,7 +199,7 @@ impl Peak {
             let rest = Members::behind(computation, old.outputs.clone(), |id| id == value || old.inputs.contains(&id));
             let freed = Vec::from_iter(kept.iter().copied().filter(|id| !rest.inputs.contains(id)));
             let freed_bytes: u64 = freed.iter().map(|&id| bytes(groups, id)).sum();
-            let saved_bytes = freed_bytes.checked_sub(bytes(groups, value)).filter(|&it| it >= LARGE_BYTES)?;
+            let saved_bytes = freed_bytes.checked_sub(bytes(groups, value)).filter(|&it| it >= self.large_bytes)?;
             let moved = Members::behind(computation, vec![value], |id| old.inputs.contains(&id));
             // The last kernel that has those arrays in hand anyway.
             let holders = freed.iter().flat_map(|&id| groups.readers(id).iter().copied().chain(groups.producer(id)));
