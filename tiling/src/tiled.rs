@@ -128,7 +128,7 @@ impl TiledComputation {
             && (source.element_type().bits(), source.element_type().is_complex()) == (ty.bits(), ty.is_complex())
             && part.indexer().axes(offset) == store.axes
             && part.loads().all(|load| load.0 != input || load.1 == offset)
-            && (part.stores().len() == 1 || part.stays_in_its_thread(input, store))
+            && part.is_read_before_replaced(input, store)
             && !self.chain().is_some_and(Chain::needs_repair)
     }
 

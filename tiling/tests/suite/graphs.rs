@@ -90,6 +90,35 @@ fn an_elementwise_result_may_replace_its_operand_but_a_reversed_one_may_not() {
 }
 
 #[test]
+fn beside_another_result_only_one_that_needs_the_operand_may_replace_it() {
+    let overwrites = |operation| {
+        let body = format!(
+            "x = f32[9,7] parameter(0)  y = f32[9,7] {operation}(x)  t = f32[7,9] transpose(x), dimensions={{1,0}}
+             ROOT both = (f32[9,7], f32[7,9]) tuple(y, t)"
+        );
+        tiled(&module(&body)).may_overwrite(0, 0)
+    };
+    assert_eq!(["negate", "real", "imag"].map(overwrites), [true, true, false]);
+}
+
+#[test]
+fn each_component_of_a_complex_result_must_need_the_one_that_it_replaces() {
+    let overwrites = |operation, root| {
+        let body = format!(
+            "z = c64[99] parameter(0)  w = f32[99] parameter(1)  re = f32[99] real(z)  im = f32[99] imag(z)
+             minus = f32[99] negate(im)  y = c64[99] {operation}  ROOT r = {root}"
+        );
+        tiled(&module(&body)).may_overwrite(0, 0)
+    };
+    let operations = ["multiply(z, z)", "complex(re, minus)", "complex(re, w)", "complex(im, re)", "convert(im)"];
+    assert_eq!(operations.map(|it| overwrites(it, "(c64[99]) tuple(y)")), [true, true, true, false, false]);
+    assert_eq!(
+        operations.map(|it| overwrites(it, "(c64[99], f32[99]) tuple(y, im)")),
+        [true, true, false, false, false]
+    );
+}
+
+#[test]
 fn an_operation_that_no_kernel_holds_is_named() {
     let module = module("x = f32[8,8] parameter(0)  ROOT factor = f32[8,8] cholesky(x), lower=true");
     let error = TiledComputation::new(&Region::of(&module, module.entry_id()), &TilingOptions::default()).unwrap_err();

@@ -5,7 +5,7 @@ mod packed;
 
 use hlofuse_hlo_ir::ElementType;
 use hlofuse_lowering::tt::{BinaryOp, CastOp, IntPredicate, ScalarType, Value, View};
-use hlofuse_tiling::graph::{Store, Target, Write};
+use hlofuse_tiling::graph::{Combiner, Store, Target, Write};
 use hlofuse_tiling::indexing::{Atom, AxisSet, Expr, Guard};
 use hlofuse_tiling::{Coverage, Window};
 use smallvec::SmallVec;
@@ -92,6 +92,10 @@ impl Part<'_> {
             let load = |at: &Place| self.load(at.argument, at.ty, at.offset, at.guards, at.axes);
             let old: Elements = places.iter().map(load).collect();
             values = self.combine(combiner, &old, &values)?;
+            // A computation may move a value to another array or component, whose elements other threads hold.
+            if matches!(combiner, Combiner::Computation(_)) && (places.len() > 1 || places[0].ty.is_complex()) {
+                self.builder.barrier();
+            }
         }
         for (&place, value) in places.iter().zip(values) {
             let parts = self.math().stored(value);

@@ -68,6 +68,8 @@ shrunk! {
     complex_extremes contracted_tie conversion_to_the_same_type crossed_reductions_in_small_tiles order_of_nans
     padding_without_a_zero power_of_signalling_nan streamed_sum_overflows strict_sum_of_sums total_order_reducer
     window_padding_is_not_init quotient_that_is_also_a_result quotient_whose_maximum_is_converted
+    donated_to_a_result_that_ignores_it donated_to_a_result_without_one_component donated_to_crossed_components
+    scatter_that_crosses_its_arrays
 }
 
 #[test]
