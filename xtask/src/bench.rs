@@ -86,7 +86,7 @@ pub fn run(options: &Options) -> Result<()> {
         select(&options.only)?.into_iter().partition(|row| [PROGRAMS, FAMILIES].contains(&row.group));
     ensure!(whole.is_empty() || !options.tune, "whole programs are timed untuned");
     let gpu = DeviceDescription::of_gpu(0).context("the benchmarks need a GPU")?;
-    let bench = pack::unpacked_folder().as_deref().unwrap_or(cargo::root()).join("bench");
+    let bench = pack::home().join("bench");
     let mut failures = Vec::new();
     if !rows.is_empty() {
         time_modules(rows, options, &bench, &gpu, &mut failures)?;

@@ -8,14 +8,18 @@ use anyhow::{Context, Result, ensure};
 use hlofuse_stream_executor::toolkit;
 
 use crate::cargo::{self, Profile};
-use crate::deployment;
 use crate::gpu::Suite;
 use crate::shell::Run;
+use crate::{deployment, plugin};
 
 /// The name of the archive and of the one folder in it.
 const NAME: &str = "hlofuse-gpu";
 const MAX_BYTES: u64 = 60_000_000;
+/// Four of the files hold LLVM. One thread, with a dictionary that spans two of them, stores most of it once.
+const COMPRESSOR: &str = "xz --threads=1 --lzma2=preset=3,dict=192MiB";
 const TOOLKIT_FOLDER: &str = "cuda";
+/// The JAX plugin's library.
+pub const PLUGIN: &str = "libhlofuse_pjrt.so";
 
 /// The shared libraries that the smallest Ubuntu 24.04 has, and the version of its C library.
 const STOCK_LIBRARIES: [&str; 11] = [
@@ -39,6 +43,11 @@ pub fn unpacked_folder() -> Option<PathBuf> {
     folder.join("bench/peers.py").is_file().then_some(folder)
 }
 
+/// The folder that has `bench` and the Python package: the unpacked archive, or else the workspace.
+pub fn home() -> PathBuf {
+    unpacked_folder().unwrap_or_else(|| cargo::root().to_owned())
+}
+
 /// Where a test binary is in the archive.
 pub fn suite_path(suite: Suite) -> PathBuf {
     Path::new("suites").join(suite.package())
@@ -53,10 +62,12 @@ pub fn use_packed_toolkit<'a>(command: &'a mut Command, folder: &Path) -> &'a mu
 pub fn write(suites: &[Suite]) -> Result<()> {
     // One build for all, since cargo would compile shared dependencies again for each set of features.
     let mut selection = Suite::selection(suites);
-    selection.extend(deployment::SELECTION.into_iter().chain(["--package", "xtask", "--bin", "xtask"]));
+    selection.extend(deployment::SELECTION);
+    selection.extend(["--package", "xtask", "--bin", "xtask", "--package", "hlofuse-pjrt", "--lib"]);
     let built = cargo::build(Profile::Release, &selection)?;
     let mut files = vec![
         (built.executable("compiler", "hlofuse")?, PathBuf::from("hlofuse")),
+        (built.library("pjrt")?, PathBuf::from(PLUGIN)),
         (built.executable("xtask", "xtask")?, PathBuf::from("xtask")),
         (built.executable("stream-executor", deployment::RUNNER)?, PathBuf::from(deployment::RUNNER)),
     ];
@@ -78,14 +89,15 @@ pub fn write(suites: &[Suite]) -> Result<()> {
         fs::create_dir_all(destination.parent().unwrap_or(&folder))?;
         fs::copy(&source, destination).with_context(|| format!("cannot copy {}", source.display()))?;
     }
-    Command::new("cp").current_dir(cargo::root()).args(["-R", "bench", "examples"]).arg(&folder).run()?;
+    let sources = ["bench", "examples", plugin::PACKAGE];
+    Command::new("cp").current_dir(cargo::root()).args(["-R", "--parents"]).args(sources).arg(&folder).run()?;
 
     let output = cargo::root().join(".pack");
     fs::create_dir_all(&output)?;
     let archive = output.join(format!("{NAME}.tar.xz"));
     let mut tar = Command::new("tar");
-    tar.current_dir(&staging).args(["--create", "--use-compress-program=xz -3 -T0", "--exclude=__pycache__", "--file"]);
-    tar.arg(&archive).arg(NAME).run()?;
+    tar.current_dir(&staging).args(["--create", "--sort=name", "--use-compress-program", COMPRESSOR]);
+    tar.args(["--exclude=__pycache__", "--file"]).arg(&archive).arg(NAME).run()?;
     let bytes = fs::metadata(&archive)?.len();
     let megabytes = bytes as f64 / 1e6;
     ensure!(bytes < MAX_BYTES, "the archive has {megabytes:.1} MB, which is too much; pack fewer --suites");

@@ -10,6 +10,8 @@ use crate::cargo::{self, Profile};
 use crate::setup;
 use crate::shell::Run;
 
+/// The folder of the Python package.
+pub const PACKAGE: &str = "pjrt/python";
 /// Each Python gets the newest JAX that there is for it.
 const TEST_PACKAGES: [&str; 3] = ["jax>=0.10.2", "pytest==9.2.0", "tqdm"];
 const WHEEL_TOOLS: [&str; 2] = ["auditwheel>=6", "patchelf"];
@@ -43,7 +45,7 @@ pub fn build(profile: Profile) -> Result<PathBuf> {
 /// Runs the Python package's tests on a debug build.
 pub fn test(options: &TestOptions) -> Result<()> {
     let library = build(Profile::Dev)?;
-    let mut paths = vec![cargo::root().join("pjrt/python")];
+    let mut paths = vec![cargo::root().join(PACKAGE)];
     if options.python.is_none() {
         paths.push(install("plugin-tests", &TEST_PACKAGES)?);
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::cargo::{self, Profile};
+use crate::cargo::Profile;
 use crate::shell::Run;
 use crate::table::{align, geometric_mean, number};
 use crate::{pack, plugin};
@@ -60,17 +60,17 @@ pub fn time(
     flags: &[String],
     failures: &mut Vec<String>,
 ) -> Result<String> {
-    // An archive has no plugin, so there the Python must have the wheel.
-    let library = pack::unpacked_folder().is_none().then(|| plugin::build(Profile::Release)).transpose()?;
+    let library = match pack::unpacked_folder() {
+        Some(folder) => folder.join(pack::PLUGIN),
+        None => plugin::build(Profile::Release)?,
+    };
     let [has_xla, has_torch] = ["xla", "torch"].map(|wanted| peers.iter().any(|peer| peer == wanted));
     let measure = |name: &str, platforms: &str, arguments: &[&str]| -> Result<Measured> {
         let script = if platforms == TORCH { "torch_steps.py" } else { "time_program.py" };
         let mut command = Command::new(python);
         command.arg(bench.join(script)).arg(name).args(arguments).env("JAX_PLATFORMS", platforms);
         command.env("HLOFUSE_FLAGS", format!("--no-cache {}", flags.join(" ")));
-        if let Some(library) = &library {
-            command.env("HLOFUSE_LIBRARY", library).env("PYTHONPATH", cargo::root().join("pjrt/python"));
-        }
+        command.env("HLOFUSE_LIBRARY", &library).env("PYTHONPATH", pack::home().join(plugin::PACKAGE));
         // The peers' libraries may print too.
         let output = command.read()?;
         serde_json::from_str(output.lines().last().unwrap_or_default())
@@ -180,7 +180,7 @@ mod tests {
     #[test]
     fn the_names_are_those_of_the_scripts() {
         for (script, names) in [("bench/models.py", NAMES), ("bench/families.py", FAMILIES)] {
-            let script = std::fs::read_to_string(cargo::root().join(script)).unwrap();
+            let script = std::fs::read_to_string(crate::cargo::root().join(script)).unwrap();
             let defined =
                 script.lines().filter_map(|line| line.strip_prefix("def ")?.strip_suffix("(small: bool) -> Program:"));
             assert!(defined.eq(names.split(' ')));
