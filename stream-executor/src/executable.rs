@@ -179,6 +179,7 @@ impl Executable {
     ///
     /// CUPTI sees all the work that this process gives a GPU. If other kernels run meanwhile, or records are lost, the
     /// time comes from [`Timer::Events`](crate::Timer::Events) instead; other copies and fills are counted too.
+    /// While it traces, other threads wait to load or run what has a CUDA graph on this GPU.
     pub fn measure(&mut self) -> Result<Measurement, Error> {
         self.check_arguments()?;
         let outcome = self.backend.measure(&self.thunks);

@@ -1,7 +1,8 @@
 //! Capturing what a library or a handler queues.
 //!
 //! The driver lets nobody wait for a whole context while one of its streams is captured: both the wait and the capture
-//! fail. Other libraries in the process may wait at any time, so no lock of ours would help. Each side tries again.
+//! fail, and if they race the driver may crash. The [gate](super::gate) keeps our own waits and captures apart. Other
+//! libraries in the process know nothing of it, so each side also tries again.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
@@ -55,9 +56,10 @@ impl Capturer {
             let graph = result::stream::end_capture(stream).map(|it| Owned::new(context, it, result::graph::destroy));
             Ok::<_, Error>((queued.unwrap_or_else(|panic| resume_unwind(panic)), graph))
         };
-        let (queued, graph) = until_undisturbed(attempt, |outcome| {
-            matches!(outcome, Ok((_, Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)))))
-        })?;
+        let (queued, graph) = until_undisturbed(
+            || run.loaded.gpu.gate.capturing(attempt),
+            |outcome| matches!(outcome, Ok((_, Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED))))),
+        )?;
         queued.and(graph.during(CAPTURING))
     }
 }
@@ -67,6 +69,7 @@ impl Gpu {
     pub(crate) fn synchronize(&self) -> Result<(), Error> {
         self.context.bind()?;
         let refused = Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
-        until_undisturbed(result::ctx::synchronize, |outcome| *outcome == refused).during(FINISHING)
+        let attempt = || self.gate.unless_capturing(result::ctx::synchronize).unwrap_or(refused);
+        until_undisturbed(attempt, |outcome| *outcome == refused).during(FINISHING)
     }
 }

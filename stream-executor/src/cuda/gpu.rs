@@ -6,6 +6,7 @@ use cudarc::driver::sys;
 
 use super::driver::{Context, Owned, describe};
 use super::function::Function;
+use super::gate::Gate;
 use super::pool::DriverPool;
 use super::staging::Staging;
 use crate::{DeviceDescription, Error};
@@ -14,6 +15,7 @@ use crate::{DeviceDescription, Error};
 pub(crate) struct Gpu {
     ordinal: usize,
     pub(super) context: Context,
+    pub(super) gate: Arc<Gate>,
     pub(super) pool: OnceLock<DriverPool>,
     pub(super) staging: Staging,
     /// Copies to the host have a stream of their own, so that they wait for no later run.
@@ -32,6 +34,7 @@ impl Gpu {
         let gpu = Self {
             ordinal,
             context,
+            gate: Gate::of(ordinal),
             pool: OnceLock::new(),
             staging: Staging::default(),
             downloads: OnceLock::new(),

@@ -1,7 +1,7 @@
 //! Building a CUDA graph node by node, and patching the addresses in it.
 //!
 //! Kernels, copies and fills are explicit nodes. Only what a library or a handler queues is captured, one call at a
-//! time, into a child graph. So a capture is short and needs no lock.
+//! time, into a child graph. So a capture is short.
 
 use std::ptr;
 

@@ -17,6 +17,7 @@ mod cublaslt;
 mod cupti;
 mod driver;
 mod function;
+mod gate;
 mod gemm;
 mod gpu;
 mod graph;

@@ -11,6 +11,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::gate::Gate;
 use super::graph::Graph;
 use super::plan::{Order, Plan};
 use super::run::Run;
@@ -126,6 +127,7 @@ impl Graphs {
     pub(super) fn prepare(&self, run: &Run) -> Result<(), Error> {
         let Some(segment) = &self.whole else { return Ok(()) };
         let plan = self.plan(segment, run, |recorder| recorder.queue(&self.thunks))?;
+        let _turn = run.loaded.gpu.gate.turn_at_graphs();
         lock(&segment.cache).graph_for(plan, run).map(drop).or_else(|error| self.give_up_steering(plan, error))
     }
 
@@ -157,6 +159,7 @@ impl Graphs {
         queue: impl FnOnce(&mut Run) -> Result<(), Error>,
     ) -> Result<bool, Error> {
         let plan = self.plan(segment, run, queue)?;
+        let _turn = run.loaded.gpu.gate.turn_at_graphs();
         let mut cache = lock(&segment.cache);
         match cache.graph_for(plan, run) {
             Ok(graph) => graph.launch(run)?,
@@ -223,12 +226,23 @@ struct Segment {
 struct Cache {
     /// The one that ran last is last.
     graphs: Vec<Graph>,
+    /// Of their GPU.
+    gate: Option<Arc<Gate>>,
     statistics: GraphStatistics,
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        let _turn = self.gate.as_deref().map(Gate::turn_at_graphs);
+        self.graphs.clear();
+    }
 }
 
 impl Cache {
     /// The graph that holds the addresses of `run`: one that does already, a further one, or the nearest, patched.
+    /// It is the caller's turn at graphs.
     fn graph_for(&mut self, plan: &Plan, run: &Run) -> Result<&Graph, Error> {
+        self.gate.get_or_insert_with(|| run.loaded.gpu.gate.clone());
         let distances = self.graphs.iter().map(|graph| graph.moved_allocations(plan, run.addresses()));
         let reused = match distances.zip(0..).min() {
             Some((0, at)) => Some(self.graphs.remove(at)),

@@ -31,11 +31,7 @@ impl Resident {
         let runs = (SERIES.div_duration_f64(estimate) as u32).clamp(TIMED_RUNS, MAX_SERIES_RUNS);
         let wall_us = self.series(thunks, runs)?.as_secs_f64() * 1e6;
 
-        let traced = match Trace::start() {
-            Ok(trace) => self.time_with_trace(&trace, wall_us)?,
-            Err(reason) => Err(reason),
-        };
-        Ok(match traced {
+        Ok(match self.time_with_trace(wall_us)? {
             Ok(measurement) => measurement,
             Err(reason) => {
                 let device_us = self.time_with_events(thunks)?;
@@ -61,7 +57,14 @@ impl Resident {
     }
 
     /// The inner error says why CUPTI gave no times.
-    fn time_with_trace(&self, trace: &Trace, wall_us: f64) -> Result<Result<Measurement, String>, Error> {
+    fn time_with_trace(&self, wall_us: f64) -> Result<Result<Measurement, String>, Error> {
+        // CUPTI's own thread can crash on the records of a graph that is being destroyed, so it sees only these graphs.
+        let _turn = self.loaded.gpu.gate.turn_at_graphs();
+        self.loaded.gpu.synchronize()?;
+        let trace = &match Trace::start() {
+            Ok(trace) => trace,
+            Err(reason) => return Ok(Err(reason)),
+        };
         let sum_up = |spans| Measurement::from_spans(spans, TIMED_RUNS, wall_us);
         let (whole, log) = self.trace(trace, Order::Overlapping)?;
         let whole = whole.map(sum_up);

@@ -1,6 +1,6 @@
 //! Loaded programs on counted buffers, with the pool, events and graphs behind them.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::{env, thread};
 
@@ -372,13 +372,22 @@ fn a_failed_run_fails_what_uses_its_results_and_nothing_else() {
     assert_eq!(contents(&run(&sound, Argument::Kept(argument), &stream)), counting_from(1));
 }
 
+/// On a GPU, runs `test` in a process of its own, and says so.
+fn has_run_alone(device: &Device, test: &str) -> bool {
+    const IS_ALONE: &str = "HLOFUSE_TEST_IS_ALONE";
+    let must = is_gpu(device) && env::var_os(IS_ALONE).is_none();
+    if must {
+        run_again(&[test], &[(IS_ALONE, "1")]);
+    }
+    must
+}
+
 #[test]
 fn an_event_carries_a_kernels_fault() {
-    const IS_ALONE: &str = "HLOFUSE_TEST_IS_ALONE";
     let device = test_device();
-    if is_gpu(&device) && env::var_os(IS_ALONE).is_none() {
-        // A GPU is of no use to a process after a fault.
-        return run_again(&["an_event_carries_a_kernels_fault"], &[(IS_ALONE, "1")]);
+    // A GPU is of no use to a process after a fault.
+    if has_run_alone(&device, "an_event_carries_a_kernels_fault") {
+        return;
     }
     let mut program = adding(&device, 1, 256);
     let ThunkKind::Launch(launch) = &mut program.thunks[0].kind else { unreachable!() };
@@ -419,10 +428,87 @@ fn eight_threads_load_and_run_at_once() {
             let first = 1000 * thread + round;
             let arguments = [Argument::Kept(stream.upload(&counting_from(first)).unwrap())];
             let results = loaded.execute(&arguments, stream).unwrap().results;
-            // This spoils the captures that other threads are making.
+            // Other threads are capturing meanwhile.
             device.synchronize().unwrap();
             check_every_step(&results, first);
         }
     };
     thread::scope(|scope| (0..8).for_each(|thread| drop(scope.spawn(move || work(thread)))));
+}
+
+/// Copies, and waits for the whole GPU in its first call.
+struct Disturbed {
+    wait: fn(&Device),
+    device: Device,
+    calls: Arc<AtomicUsize>,
+}
+
+impl CustomCallHandler for Disturbed {
+    fn call(&self, frame: &mut CallFrame<'_>) -> Result<(), HandlerError> {
+        if self.calls.fetch_add(1, Ordering::Relaxed) == 0 && frame.stream().is_some() {
+            (self.wait)(&self.device);
+        }
+        frame.copy(frame.call().operands[0].slice, frame.call().results[0].slice)
+    }
+}
+
+#[test]
+fn our_own_wait_spares_a_capture_and_one_that_another_library_spoils_is_made_again() {
+    let device = test_device();
+    // The foreign wait would race with the captures of other tests.
+    if has_run_alone(&device, "our_own_wait_spares_a_capture") {
+        return;
+    }
+    let ours: fn(&Device) = |device| assert!(device.synchronize().is_err());
+    let foreign: fn(&Device) = |_| assert!(cudarc::driver::result::ctx::synchronize().is_err());
+    for (wait, captures) in [(ours, 1), (foreign, 2)] {
+        let (mut handlers, calls) = (Handlers::default(), Arc::<AtomicUsize>::default());
+        handlers.register("copy", Disturbed { wait, device: device.clone(), calls: calls.clone() }).unwrap();
+        let program = device.load_shared(&of_every_step(&device), &handlers).unwrap();
+        let stream = device.new_stream().unwrap();
+        let arguments = [Argument::Kept(stream.upload(&counting_from(0)).unwrap())];
+        check_every_step(&program.execute(&arguments, &stream).unwrap().results, 0);
+        assert_eq!(calls.load(Ordering::Relaxed), if is_gpu(&device) { captures } else { 1 });
+    }
+}
+
+/// CUPTI hangs or crashes if two threads work on graphs at once.
+#[test]
+fn threads_load_loops_and_run_during_and_after_a_measurement() {
+    let device = test_device();
+    let mut looping = adding_one_in_place(&device);
+    let body = std::mem::take(&mut looping.thunks);
+    looping.thunks = vec![Thunk::new("loop", ThunkKind::While { control: LoopControl::TripCount(10_001), body })];
+    let load_loop = || {
+        let results = device.load(&looping).unwrap().call(&[counting_from(0)]).unwrap();
+        assert_eq!(results, [counting_from(10_001)]);
+    };
+    // Two steps are launched one by one, and six as a graph.
+    let [run_two, run_six] = [2, 6].map(|steps| {
+        let (program, stream) = (load(&device, &adding(&device, steps, 256)), device.new_stream().unwrap());
+        move || {
+            let result = run(&program, Argument::Kept(stream.upload(&counting_from(0)).unwrap()), &stream);
+            assert_eq!(contents(&result), counting_from(steps as u32));
+        }
+    });
+    let measure = || {
+        let mut executable = device.load(&adding(&device, 2, 256)).unwrap();
+        executable.set_argument(0, &counting_from(0)).unwrap();
+        assert!(executable.measure().unwrap().device_us > 0.0);
+        (0..if is_gpu(&device) { 8 } else { 0 }).for_each(|_| load_loop());
+    };
+    let (is_over, others) =
+        (&AtomicBool::new(false), [&load_loop as &(dyn Fn() + Sync), &load_loop, &run_two, &run_six]);
+    thread::scope(|scope| {
+        for other in others {
+            scope.spawn(move || {
+                while !is_over.load(Ordering::Relaxed) {
+                    other();
+                }
+            });
+        }
+        let measured = scope.spawn(measure).join();
+        is_over.store(true, Ordering::Relaxed);
+        measured.unwrap();
+    });
 }
