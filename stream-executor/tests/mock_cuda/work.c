@@ -316,9 +316,25 @@ int cuGraphAddNode(struct Node **node, struct List *graph, void *after, size_t c
 }
 
 int cuGraphAddDependencies_v2() { SINCE(12030); LOG("programmatic edge\n"); return SUCCESS; }
+
+// CUPTI cannot take two threads at one GPU's graphs. The pause gives a second one time to arrive.
+static int threads_at_graphs[64];
+static void check_alone(void) {
+    if (__sync_add_and_fetch(&threads_at_graphs[current_gpu], 1) > 1) {
+        fprintf(stderr, "two threads work on graphs at once\n");
+        abort();
+    }
+    usleep(100);
+    __sync_sub_and_fetch(&threads_at_graphs[current_gpu], 1);
+}
+
 int cuGraphCreate(struct List **graph) { *graph = calloc(1, sizeof **graph); return SUCCESS; }
-int cuGraphDestroy(struct List *graph) { free(graph->items); free(graph); return SUCCESS; }
-int cuGraphInstantiateWithFlags(struct List **executable, struct List *graph) { *executable = clone_of(graph); return SUCCESS; }
+int cuGraphDestroy(struct List *graph) { check_alone(); free(graph->items); free(graph); return SUCCESS; }
+int cuGraphInstantiateWithFlags(struct List **executable, struct List *graph) {
+    check_alone();
+    *executable = clone_of(graph);
+    return SUCCESS;
+}
 int cuGraphExecDestroy(struct List *executable) { return cuGraphDestroy(executable); }
 
 // A later patch must not reach a launch that is queued.
@@ -336,7 +352,11 @@ static int launch_all(struct Stream *stream, const struct List *graph) {
     return status;
 }
 
-int cuGraphLaunch(struct List *executable, struct Stream *stream) { LOG("graph launch\n"); return launch_all(stream, executable); }
+int cuGraphLaunch(struct List *executable, struct Stream *stream) {
+    check_alone();
+    LOG("graph launch\n");
+    return launch_all(stream, executable);
+}
 int cuStreamBeginCapture_v2(struct Stream *stream) { LOCKED; return cuGraphCreate(&stream->capture); }
 
 int cuStreamEndCapture(struct Stream *stream, struct List **graph) {
