@@ -17,7 +17,10 @@ pub fn root() -> &'static Path {
 
 /// Installs what a build needs, and returns `cargo <verb>` in the workspace.
 pub fn cargo(verb: &str) -> Result<Command> {
-    ensure!(pack::unpacked_folder().is_none(), "this needs hlofuse's sources; the archive has `gpu-test` and `bench`");
+    ensure!(
+        pack::unpacked_folder().is_none(),
+        "this needs hlofuse's sources; the archive has `gpu-test`, `bench` and `fuzz`"
+    );
     setup::ensure(setup::Pip::IfNeeded)?;
     Ok(without_setup(verb))
 }

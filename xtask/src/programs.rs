@@ -94,6 +94,7 @@ pub fn time(
             0 => 0,
             _ => count_wrong(ours, xla, on("cpu", &["--untimed"]).as_ref()),
         });
+        wrong.inspect(|count| eprintln!("{name}: {count} wrong results"));
         failures.extend(wrong.filter(|&it| it > 0).map(|it| format!("{name}: {it} results are too far from XLA's")));
         rows.push(Row { name, ours, xla, cudnn, torch, wrong });
     }
