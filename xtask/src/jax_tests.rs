@@ -36,7 +36,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let mut paths = vec![cargo::root().join("pjrt/python")];
+    let mut paths = vec![cargo::root().join(plugin::PACKAGE)];
     if options.python.is_none() {
         paths.push(plugin::install("jax-tests-packages", &PACKAGES)?);
     }
