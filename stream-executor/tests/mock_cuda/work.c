@@ -352,10 +352,19 @@ static int launch_all(struct Stream *stream, const struct List *graph) {
     return status;
 }
 
+// The GPU that fails lets a peer launch first, so that the log has one order.
+static int launched_graphs;
+static void await_peer(void) {
+    for (int waited_ms = 0; waited_ms < 5000 && !__atomic_load_n(&launched_graphs, __ATOMIC_SEQ_CST); waited_ms++) usleep(1000);
+}
+
 int cuGraphLaunch(struct List *executable, struct Stream *stream) {
     check_alone();
+    if (current_gpu == setting("MOCK_FAIL_GPU", -1)) await_peer();
     LOG("graph launch\n");
-    return launch_all(stream, executable);
+    int status = launch_all(stream, executable);
+    __sync_add_and_fetch(&launched_graphs, 1);
+    return status;
 }
 int cuStreamBeginCapture_v2(struct Stream *stream) { LOCKED; return cuGraphCreate(&stream->capture); }
 
