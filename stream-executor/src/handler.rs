@@ -25,7 +25,8 @@ pub trait CustomCallHandler: Send + Sync {
     ///
     /// The stream is usually being captured into a graph, which later runs replay without calling this again unless the
     /// call's buffers have moved. So a handler must not wait for the device, allocate on it or load a program, and must
-    /// queue the same work each time. Several threads may call it at once.
+    /// queue the same work each time. Several threads may call it at once. A capture holds up other threads' runs on
+    /// that GPU, so a handler must not wait for one of those either.
     fn call(&self, frame: &mut CallFrame<'_>) -> Result<(), HandlerError>;
 }
 
