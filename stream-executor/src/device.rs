@@ -132,6 +132,7 @@ impl Device {
     }
 
     /// Waits for all the work in the GPU's context, that of other libraries too. It does not wait for the simulator.
+    /// After a second of unbroken captures, it gives [`Error::Capturing`].
     pub fn synchronize(&self) -> Result<(), Error> {
         self.pool.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
     }

@@ -255,6 +255,9 @@ pub enum Error {
     #[error(transparent)]
     Fault(#[from] Box<Fault>),
 
+    /// The driver lets nobody wait for a whole GPU during a capture. The wait may be tried again.
+    #[error("cannot wait for the GPU while one of its streams is being captured")]
+    Capturing,
     /// The driver or the operating system failed.
     #[error("cannot {action}: {cause}")]
     System {

@@ -5,8 +5,8 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr;
 use std::sync::{Arc, LazyLock};
+use std::{mem, ptr};
 
 use hlofuse_stream_executor as runtime;
 use hlofuse_stream_executor::program::ElementType;
@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::reply;
 use crate::array::ArrayType;
-use crate::background::RELEASES;
+use crate::background::{RELEASES, is_exiting};
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::{Error, Result, catching};
@@ -141,16 +141,25 @@ fn type_code(element: ElementType) -> Option<u8> {
 extern "C" fn give_back(tensor: Box<Tensor>) {
     let Lent { contents, device, .. } = tensor.lent;
     let queued = catching(|| {
-        RELEASES.push(move || {
-            device
-                .local()
-                .and_then(|local| Ok(local.runtime.synchronize()?))
-                .unwrap_or_else(|error| tracing::warn!("{error}"));
-            drop(contents);
-        });
+        let gpu = device.local()?.runtime.clone();
+        RELEASES.push(move || drop_after(|| gpu.synchronize(), contents));
         Ok(())
     });
     queued.unwrap_or_else(|bug| tracing::error!("{bug}"));
+}
+
+/// Drops `memory` once `wait` has succeeded. If the GPU has failed or the process is ending, it is never used again.
+fn drop_after<T>(mut wait: impl FnMut() -> Result<(), runtime::Error>, memory: T) {
+    loop {
+        match wait() {
+            Ok(()) => return drop(memory),
+            Err(runtime::Error::Capturing) if !is_exiting() => {}
+            Err(error) => {
+                tracing::warn!("{error}");
+                return mem::forget(memory);
+            }
+        }
+    }
 }
 
 /// Two functions of the interpreter that has loaded us.
@@ -179,6 +188,26 @@ unsafe extern "C" fn destroy_capsule(capsule: *mut c_void) {
             && let Some(tensor) = (capsules.get_pointer)(capsule, CAPSULE_NAME.as_ptr())
         {
             give_back(tensor);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lent_memory_is_kept_until_a_wait_succeeds() {
+        let broken = runtime::Error::System { action: "wait".into(), cause: "a fault".into() };
+        for (last, holders) in [(Ok(()), 1), (Err(broken), 2)] {
+            let memory = Arc::new(());
+            let mut outcomes = [Err(runtime::Error::Capturing), Err(runtime::Error::Capturing), last].into_iter();
+            let wait = || {
+                assert_eq!(Arc::strong_count(&memory), 2);
+                outcomes.next().unwrap()
+            };
+            drop_after(wait, memory.clone());
+            assert_eq!((outcomes.len(), Arc::strong_count(&memory)), (0, holders));
         }
     }
 }

@@ -70,6 +70,9 @@ impl Gpu {
         self.context.bind()?;
         let refused = Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
         let attempt = || self.gate.unless_capturing(result::ctx::synchronize).unwrap_or(refused);
-        until_undisturbed(attempt, |outcome| *outcome == refused).during(FINISHING)
+        match until_undisturbed(attempt, |outcome| *outcome == refused) {
+            outcome if outcome == refused => Err(Error::Capturing),
+            outcome => outcome.during(FINISHING),
+        }
     }
 }

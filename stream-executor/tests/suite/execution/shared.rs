@@ -459,7 +459,7 @@ fn our_own_wait_spares_a_capture_and_one_that_another_library_spoils_is_made_aga
     if has_run_alone(&device, "our_own_wait_spares_a_capture") {
         return;
     }
-    let ours: fn(&Device) = |device| assert!(device.synchronize().is_err());
+    let ours: fn(&Device) = |device| assert!(matches!(device.synchronize(), Err(Error::Capturing)));
     let foreign: fn(&Device) = |_| assert!(cudarc::driver::result::ctx::synchronize().is_err());
     for (wait, captures) in [(ours, 1), (foreign, 2)] {
         let (mut handlers, calls) = (Handlers::default(), Arc::<AtomicUsize>::default());
