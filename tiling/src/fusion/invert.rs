@@ -19,6 +19,7 @@ use super::split::binary_reducer;
 use super::{FusionOptions, rebuilt};
 
 /// A row has at least this many slots for each update that it gets on average, so that about one update in eight loses.
+/// On an H100, twice the slots gain up to 5% on rows of 3 KiB or more, and lose up to 9% on shorter ones.
 const SLOTS_PER_UPDATE: i64 = 3;
 /// Beside shorter rows the slots are not small.
 const MIN_ROW_BYTES: u64 = 512;
