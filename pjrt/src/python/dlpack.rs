@@ -17,7 +17,6 @@ use super::reply;
 use crate::array::ArrayType;
 use crate::background::{RELEASES, is_exiting};
 use crate::buffer::Buffer;
-use crate::device::Device;
 use crate::error::{Error, Result, catching};
 
 /// A consumer renames the capsule when it takes the tensor.
@@ -55,7 +54,7 @@ struct Tensor {
 
 struct Lent {
     contents: runtime::Buffer,
-    device: Arc<Device>,
+    device: runtime::Device,
     _array: Arc<ArrayType>,
     _strides: Vec<i64>,
 }
@@ -91,7 +90,8 @@ impl Tensor {
     fn of(buffer: Buffer) -> Result<Self> {
         let contents = buffer.contents()?;
         let Buffer { array, device, .. } = buffer;
-        let ordinal = device.local()?.runtime.ordinal();
+        let device = device.local()?.runtime.clone();
+        let ordinal = device.ordinal();
         let type_code =
             type_code(array.element).ok_or_else(|| Error::unimplemented(format!("DLPack cannot hold {array}")))?;
         let element_bytes = array.element.host_bytes() as i64;
@@ -141,8 +141,7 @@ fn type_code(element: ElementType) -> Option<u8> {
 extern "C" fn give_back(tensor: Box<Tensor>) {
     let Lent { contents, device, .. } = tensor.lent;
     let queued = catching(|| {
-        let gpu = device.local()?.runtime.clone();
-        RELEASES.push(move || drop_after(|| gpu.synchronize(), contents));
+        RELEASES.push(move || drop_after(|| device.synchronize(), contents));
         Ok(())
     });
     queued.unwrap_or_else(|bug| tracing::error!("{bug}"));
